@@ -1,0 +1,1 @@
+"""The inference engine and its server. Internal: the public names live in `toolkit`."""

@@ -1,0 +1,49 @@
+"""Everything the engine is told. The toolkit resolves each value: nothing here means "auto"."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+PAGE_SIZE = 16
+"""Tokens in a KV page: the depth of one tensor-core product. The kernels assume it."""
+
+DType = Literal["float32", "float16", "bfloat16"]
+Quantization = Literal["none", "int8", "int4"]
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    model_path: str
+    """A local folder."""
+    served_model_name: str = "model"
+    load_format: Literal["auto", "dummy"] = "auto"
+    skip_tokenizer_init: bool = False
+
+    device: Literal["cpu", "cuda"] = "cpu"
+    dtype: DType = "float32"
+    quantization: Quantization = "none"
+    backends: tuple[str, ...] = ("reference",)
+    """In order of preference."""
+    kernel_pack: str | None = None
+    sm_count: int | None = None
+    """Confines the engine to this many multiprocessors, so that a large GPU stands in for a small one."""
+
+    context_length: int = 2048
+    max_total_tokens: int = 4096
+    """The size of the KV pool."""
+    max_running_requests: int = 16
+    chunked_prefill_size: int = 512
+    """The token budget of one step."""
+    disable_radix_cache: bool = False
+    disable_cuda_graph: bool = False
+    cuda_graph_max_bs: int = 16
+    random_seed: int | None = None
+    """Seeds the requests that bring no seed of their own."""
+
+    @property
+    def pages(self) -> int:
+        return self.max_total_tokens // PAGE_SIZE
+
+    @property
+    def max_request_tokens(self) -> int:
+        """The most that one request's prompt and output may add up to."""
+        return min(self.context_length, self.pages * PAGE_SIZE)

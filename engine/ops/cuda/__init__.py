@@ -1,0 +1,1 @@
+"""The back end that launches our own kernels from a kernel pack."""

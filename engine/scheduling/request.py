@@ -1,0 +1,114 @@
+"""What the front end hands to the engine thread, and what it gets back."""
+
+import time
+from array import array
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    """Already validated. Applied in this order: bias and masks, penalties, temperature, top-k, top-p, min-p."""
+
+    max_new_tokens: int = 128
+    min_new_tokens: int = 0
+    temperature: float = 1.0
+    """Below 1e-6 is greedy."""
+    top_k: int = -1
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    """Counts the prompt and the output; the two penalties below count only the output."""
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    seed: int | None = None
+    stop_token_ids: frozenset[int] = frozenset()
+    """Every token that ends the reply, the model's end tokens included."""
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    logprobs: int | None = None
+    """How many alternatives to report beside each token's log-probability; None reports nothing."""
+    prompt_logprobs_from: int | None = None
+    """The index (from 1) of the first prompt token to score."""
+
+
+@dataclass(frozen=True)
+class TokenLogprob:
+    """The model's own log-probability, before any sampling setting."""
+
+    token: int
+    logprob: float
+    top: list[tuple[int, float]]
+
+
+@dataclass(frozen=True)
+class Finish:
+    reason: Literal["stop", "length", "abort"]
+    matched: int | str | None = None
+    message: str = ""
+    status: int | None = None
+    """The HTTP status of an abort that the client did not ask for."""
+
+
+@dataclass(slots=True)
+class Output:
+    """What a request gained in one step. The last one has `finish`; a stop token is among its `tokens`."""
+
+    tokens: list[int]
+    logprobs: list[TokenLogprob] | None = None
+    finish: Finish | None = None
+
+
+class Constraint(Protocol):
+    """Limits which token may come next. Called on the engine thread while the device computes the logits."""
+
+    def mask(self) -> bytes:
+        """One bit for each token of the model's vocabulary, lowest bit first, set where the token is allowed."""
+
+    def advance(self, token: int) -> None: ...
+
+
+@dataclass(frozen=True)
+class Span:
+    """Prompt tokens `start` to `end` stand for content, such as a picture, that `digest` identifies."""
+
+    start: int
+    end: int
+    digest: bytes
+
+
+@dataclass(eq=False)
+class Request:
+    id: str
+    tokens: list[int]
+    """The prompt. The engine thread appends the output to it."""
+    params: SamplingParams
+    deliver: Callable[[Output], None]
+    """Called on the engine thread, so it must neither block nor raise."""
+    constraint: Constraint | None = None
+    spans: tuple[Span, ...] = ()
+    rank: float = field(default_factory=time.monotonic)
+    """The lowest is served first and preempted last. By default, the time of arrival."""
+
+    # The engine thread writes the rest. The first four may be read once an output has been delivered.
+    prompt_length: int = field(init=False)
+    cached_tokens: int = field(init=False, default=0)
+    preemptions: int = field(init=False, default=0)
+    prompt_logprobs: list[TokenLogprob] = field(init=False, default_factory=list)
+    seed: int = field(init=False, default=0)
+    computed: int = field(init=False, default=0)
+    """Tokens whose keys and values are in the cache, or will be once the queued steps have run."""
+    unread: int = field(init=False, default=0)
+    """Queued steps that sample a token for this request."""
+    pages: "array[int]" = field(init=False, default_factory=lambda: array("i"))
+    page_keys: list[bytes] = field(init=False, default_factory=list)
+    published: int = field(init=False, default=0)
+    """Leading pages that have been offered to the prefix cache."""
+    finished: bool = field(init=False, default=False)
+
+    def __post_init__(self) -> None:
+        self.prompt_length = len(self.tokens)
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - self.prompt_length
