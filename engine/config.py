@@ -36,6 +36,8 @@ class EngineConfig:
     disable_radix_cache: bool = False
     disable_cuda_graph: bool = False
     cuda_graph_max_bs: int = 16
+    speculative_num_draft_tokens: int = 0
+    """The longest n-gram draft; 0 turns speculation off."""
     random_seed: int | None = None
     """Seeds the requests that bring no seed of their own."""
 

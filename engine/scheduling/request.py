@@ -4,7 +4,11 @@ import time
 from array import array
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol
+
+if TYPE_CHECKING:
+    from numpy import int32
+    from numpy.typing import NDArray
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,10 @@ class SamplingParams:
     """How many alternatives to report beside each token's log-probability; None reports nothing."""
     prompt_logprobs_from: int | None = None
     """The index (from 1) of the first prompt token to score."""
+
+    @property
+    def penalised(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty)
 
 
 @dataclass(frozen=True)
@@ -87,6 +95,10 @@ class Request:
     """Called on the engine thread, so it must neither block nor raise."""
     constraint: Constraint | None = None
     spans: tuple[Span, ...] = ()
+    positions: "NDArray[int32] | None" = None
+    """[prompt tokens, 3], where pictures give the prompt positions on three axes."""
+    position_offset: int = 0
+    """Added to a token's index to give its position, past `positions`."""
     rank: float = field(default_factory=time.monotonic)
     """The lowest is served first and preempted last. By default, the time of arrival."""
 
@@ -112,3 +124,11 @@ class Request:
     @property
     def generated(self) -> int:
         return len(self.tokens) - self.prompt_length
+
+    @property
+    def next_to_score(self) -> int | None:
+        """The index of the first prompt token whose log-probability is still wanted."""
+        if self.params.prompt_logprobs_from is None:
+            return None
+        index = self.params.prompt_logprobs_from + len(self.prompt_logprobs)
+        return index if index < self.prompt_length else None

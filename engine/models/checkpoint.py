@@ -1,0 +1,96 @@
+"""Reads tensors from a folder of safetensors files, a few rows at a time.
+
+The files are never mapped: on unified memory, mapped pages would be a second copy of the model. The safetensors
+library checks each file, but reads only whole tensors that way, and an embedding table can take a gigabyte.
+"""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from engine.errors import OutpostError
+from engine.models.spec import read_json
+
+DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+}
+AGAIN = "Download the model again."
+
+
+@dataclass(frozen=True)
+class Stored:
+    name: str
+    path: Path
+    offset: int
+    dtype: str
+    shape: tuple[int, ...]
+
+    def read(self, start: int = 0, stop: int | None = None) -> Tensor:
+        """Rows `start` to `stop`, or the whole tensor."""
+        if self.dtype not in DTYPES:
+            raise OutpostError(f"{self.name} in {self.path} has the type {self.dtype}.", "Use a 16-bit checkpoint.")
+        dtype, shape = DTYPES[self.dtype], self.shape
+        if stop is not None:
+            shape = (min(stop, shape[0]) - start, *shape[1:])
+        data = torch.empty(math.prod(shape) * dtype.itemsize, dtype=torch.uint8)
+        with self.path.open("rb") as file:
+            file.seek(self.offset + start * math.prod(shape[1:]) * dtype.itemsize)
+            if file.readinto(data.numpy().data) != len(data):
+                raise OutpostError(f"{self.path} ends inside {self.name}.", AGAIN)
+        return data.view(dtype).view(shape)
+
+
+class Checkpoint:
+    def __init__(self, folder: str | Path) -> None:
+        self.folder = Path(folder)
+        self.unused = {tensor.name: tensor for path in self._files() for tensor in _list_tensors(path)}
+
+    def take(self, name: str, shape: tuple[int, ...] | None = None) -> Stored:
+        """Finds a tensor and counts it as used."""
+        stored = self.unused.pop(name, None)
+        if stored is None:
+            raise OutpostError(f"The checkpoint in {self.folder} lacks the tensor {name}.", AGAIN)
+        if shape is not None and stored.shape != shape:
+            raise OutpostError(
+                f"{stored.name} in {stored.path} has the shape {stored.shape}, but config.json implies {shape}.",
+                "Use the config.json that was published with these weights.",
+            )
+        return stored
+
+    def _files(self) -> list[Path]:
+        index, single = self.folder / "model.safetensors.index.json", self.folder / "model.safetensors"
+        if single.exists():
+            return [single]
+        if index.exists():
+            return [self.folder / name for name in sorted(set(read_json(index).get("weight_map", {}).values()))]
+        raise OutpostError(
+            f"{self.folder} holds neither model.safetensors nor an index of shards.",
+            "Download or convert the weights as safetensors, or pass --load-format dummy for random ones.",
+        )
+
+
+def _list_tensors(path: Path) -> list[Stored]:
+    try:
+        with safe_open(path, "pt", backend="pread"), path.open("rb") as file:
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            base = file.tell()
+    except (OSError, SafetensorError) as error:
+        raise OutpostError(f"{path} is missing, cut short or damaged: {error}", AGAIN) from error
+    header.pop("__metadata__", None)
+    return [
+        Stored(name, path, base + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]))
+        for name, entry in header.items()
+    ]

@@ -1,0 +1,151 @@
+"""Builds the decoder's weights from a checkpoint: fuses projections, and quantises on the way in."""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, fields, is_dataclass
+
+import torch
+from torch import Tensor
+
+from engine.config import EngineConfig
+from engine.footprint import packing, slab_rows
+from engine.models.checkpoint import Checkpoint
+from engine.models.spec import ModelSpec
+from engine.ops.interface import Linear, Matrix, Norm
+from engine.ops.packed import TILE_ROWS, Packed, round_to_nearest
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Layer:
+    attention_norm: Norm
+    qkv: Linear
+    q_norm: Norm | None
+    k_norm: Norm | None
+    output: Linear
+    mlp_norm: Norm
+    gate_up: Linear
+    down: Linear
+
+
+@dataclass(frozen=True)
+class Weights:
+    embedding: Matrix
+    layers: list[Layer]
+    norm: Norm
+    head: Linear
+
+    @property
+    def nbytes(self) -> int:
+        return sum({id(tensor): tensor.nbytes for tensor in _tensors(self)}.values())
+
+
+class Loader:
+    """Turns named tensors into device weights. With no checkpoint, they are random."""
+
+    def __init__(self, checkpoint: Checkpoint | None, config: EngineConfig) -> None:
+        self.checkpoint, self.config = checkpoint, config
+        self.device = torch.device(config.device)
+        self.dtype: torch.dtype = getattr(torch, config.dtype)
+        self.random = torch.Generator(self.device).manual_seed(0)
+
+    def norm(self, name: str, size: int, eps: float) -> Norm:
+        weight = self._reader(f"{name}.weight", size)(0, size).to(self.dtype)
+        return Norm(weight if self.checkpoint else weight + 1, eps)
+
+    def linear(self, parts: Mapping[str, int], columns: int, bias: bool, gated: bool = False) -> Linear:
+        """`parts` maps each projection to its rows. They are stacked, or interleaved if `gated`."""
+        weight = self.matrix(parts, columns, gated)
+        if not bias:
+            return Linear(weight, None, gated)
+        biases = [self._reader(f"{name}.bias", rows)(0, rows) for name, rows in parts.items()]
+        return Linear(weight, (_interleave(biases) if gated else torch.cat(biases)).to(self.dtype), gated)
+
+    def matrix(self, parts: Mapping[str, int], columns: int, gated: bool = False, table: bool = False) -> Matrix:
+        rows, packed = sum(parts.values()), packing(self.config, columns, table)
+        slabs = self._slabs(parts, columns, gated)
+        if packed is None:
+            dense = torch.empty(rows, columns, dtype=self.dtype, device=self.device)
+            for start, slab in slabs:
+                dense[start : start + len(slab)] = slab
+            return dense
+        matrix = Packed.empty(rows, columns, *packed, self.dtype, self.device)
+        for start, slab in slabs:
+            assert start % TILE_ROWS == 0, "stacked projections must fill whole tiles"
+            matrix.slab(start, start + len(slab)).store(*round_to_nearest(slab, *packed, self.dtype))
+        return matrix
+
+    def _slabs(self, parts: Mapping[str, int], columns: int, gated: bool) -> Iterator[tuple[int, Tensor]]:
+        """The fused matrix in pieces, each with its first row."""
+        readers = [(self._reader(f"{name}.weight", rows, columns), rows) for name, rows in parts.items()]
+        step, base = slab_rows(columns), 0
+        if gated:
+            for start in range(0, readers[0][1], step // 2):
+                yield 2 * start, _interleave([read(start, start + step // 2) for read, _ in readers])
+            return
+        for read, rows in readers:
+            for start in range(0, rows, step):
+                yield base + start, read(start, start + step)
+            base += rows
+
+    def _reader(self, name: str, rows: int, *columns: int) -> Callable[[int, int], Tensor]:
+        stored = self.checkpoint and self.checkpoint.take(name, (rows, *columns))
+
+        def read(start: int, stop: int) -> Tensor:
+            if stored:
+                return stored.read(start, stop).to(self.device)
+            slab = torch.empty(min(stop, rows) - start, *columns, device=self.device)
+            return slab.normal_(std=0.02, generator=self.random)
+
+        return read
+
+
+def load_weights(spec: ModelSpec, config: EngineConfig) -> Weights:
+    checkpoint = Checkpoint(config.model_path) if config.load_format == "auto" else None
+    load = Loader(checkpoint, config)
+    width, inner, eps = spec.hidden_size, spec.intermediate_size, spec.norm_eps
+    queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+
+    def layer(name: str) -> Layer:
+        attention, mlp = f"{name}.self_attn", f"{name}.mlp"
+        qkv = {f"{attention}.q_proj": queries, f"{attention}.k_proj": keys, f"{attention}.v_proj": keys}
+        return Layer(
+            attention_norm=load.norm(f"{name}.input_layernorm", width, eps),
+            qkv=load.linear(qkv, width, spec.qkv_bias),
+            q_norm=load.norm(f"{attention}.q_norm", spec.head_dim, eps) if spec.qk_norm else None,
+            k_norm=load.norm(f"{attention}.k_norm", spec.head_dim, eps) if spec.qk_norm else None,
+            output=load.linear({f"{attention}.o_proj": width}, queries, spec.output_bias),
+            mlp_norm=load.norm(f"{name}.post_attention_layernorm", width, eps),
+            gate_up=load.linear({f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}, width, spec.mlp_bias, gated=True),
+            down=load.linear({f"{mlp}.down_proj": width}, inner, spec.mlp_bias),
+        )
+
+    embedding = load.matrix({"model.embed_tokens": spec.vocab_size}, width, table=True)
+    weights = Weights(
+        embedding,
+        [layer(f"model.layers.{index}") for index in range(spec.layers)],
+        load.norm("model.norm", width, eps),
+        Linear(embedding if spec.tied_head else load.matrix({"lm_head": spec.vocab_size}, width, table=True)),
+    )
+    # Some checkpoints also store a tied head, or RoPE's frequencies.
+    unused = (
+        [name for name in checkpoint.unused if not name.endswith(("lm_head.weight", "inv_freq"))] if checkpoint else []
+    )
+    if unused:
+        log.warning("config.json has no place for %d of the checkpoint's tensors, such as %s", len(unused), unused[0])
+    return weights
+
+
+def _interleave(parts: list[Tensor]) -> Tensor:
+    return torch.stack(parts, 1).flatten(0, 1)
+
+
+def _tensors(value: object) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list):
+        for item in value:
+            yield from _tensors(item)
+    elif is_dataclass(value):
+        yield from _tensors([getattr(value, field.name) for field in fields(value)])

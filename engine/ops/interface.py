@@ -1,0 +1,107 @@
+"""The ops, and the data they work on. Each op writes its result to `out`; the reference back end defines them."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from engine.config import PAGE_SIZE
+from engine.ops.packed import Packed
+
+OPS = ("embed", "rotary", "linear", "attention", "varlen_attention", "sample")
+
+Matrix = Tensor | Packed
+"""[outputs, inputs]"""
+
+
+@dataclass(frozen=True)
+class Linear:
+    weight: Matrix
+    bias: Tensor | None = None
+    gated: bool = False
+    """Rows alternate gate, up; the output is silu(gate) * up, half as wide."""
+
+
+@dataclass(frozen=True)
+class Norm:
+    weight: Tensor
+    eps: float
+
+
+@dataclass(frozen=True)
+class Rotary:
+    frequencies: Tensor  # [head_dim / 2] float32
+    axes: Tensor  # [head_dim / 2] int32
+    gain: float
+
+
+@dataclass(frozen=True)
+class Attention:
+    """One layer's attention settings and its cache."""
+
+    keys: Tensor  # [pages, PAGE_SIZE, kv_heads, head_dim]
+    values: Tensor
+    scale: float
+    window: int | None = None
+    q_norm: Norm | None = None
+    k_norm: Norm | None = None
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One step's layout, in int32 device tensors so that a captured graph can be replayed on new contents.
+
+    Padding tokens have slot -1, and padding sequences have length 0.
+    """
+
+    tokens: Tensor
+    """[tokens, 5]: id, cache slot and three positions. An id of -1 - n stands for the last step's n-th sample."""
+    sequences: Tensor
+    """[sequences, 4]: first token, token count, length with those tokens, and where its pages start in `pages`."""
+    pages: Tensor
+    decodes: int
+    """This many leading sequences have one token each."""
+    longest_query: int
+    """No sequence has more tokens than this."""
+
+    def slots(self, first_page: int, length: int) -> Tensor:
+        """The cache slot of each token of a sequence."""
+        pages = self.pages[first_page : first_page - (-length // PAGE_SIZE), None].long()
+        return (pages * PAGE_SIZE + torch.arange(PAGE_SIZE, device=pages.device)).flatten()[:length]
+
+    @cached_property
+    def layout(self) -> list[tuple[slice, Tensor]]:
+        """Each sequence's tokens and cache slots. This waits for the device."""
+        return [
+            (slice(first, first + count), self.slots(first_page, length))
+            for first, count, length, first_page in self.sequences.tolist()
+            if length
+        ]
+
+
+class Ops(Protocol):
+    def embed(self, table: Matrix, batch: Batch, sampled: Tensor, history: Tensor, out: Tensor) -> None:
+        """Looks each token up, and records its id at its cache slot in `history`."""
+
+    def rotary(self, rotary: Rotary, batch: Batch, out: Tensor) -> None:
+        """`out` is float32 [tokens, head_dim]: each token's cosines, then its sines."""
+
+    def linear(self, x: Tensor, layer: Linear, out: Tensor, norm: Norm | None = None, add: bool = False) -> None:
+        """Applies `layer` to `x`, after an RMS `norm` if given. `add` adds to `out`. `out` may be float32."""
+
+    def attention(self, qkv: Tensor, rotation: Tensor, layer: Attention, batch: Batch, out: Tensor) -> None:
+        """Norms and rotates queries and keys, caches keys and values, and attends causally. May overwrite `qkv`."""
+
+    def varlen_attention(self, q: Tensor, k: Tensor, v: Tensor, starts: Tensor, longest: int, out: Tensor) -> None:
+        """Attends both ways within runs of tokens, with no cache. `starts` is int32 [runs + 1].
+
+        The others are [tokens, heads, head_dim], with any stride between tokens.
+        """
+
+    def sample(self, logits: Tensor, rows: Tensor, batch: Batch, history: Tensor, out: Tensor) -> None:
+        """Draws a token for each row of float32 `logits`, or -1 where they are not numbers. May overwrite `logits`.
+
+        `rows` is int32, and holds one `engine.ops.sampling.ROW` for each.
+        """

@@ -1,0 +1,98 @@
+"""Every op in plain torch: the definition that other back ends are tested against, and the CPU back end."""
+
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from engine.config import EngineConfig
+from engine.footprint import slab_rows
+from engine.models.spec import ModelSpec
+from engine.ops import sampling
+from engine.ops.interface import Attention, Batch, Linear, Matrix, Norm, Rotary
+from engine.ops.packed import Packed
+
+
+def rms_norm(x: Tensor, norm: Norm | None) -> Tensor:
+    if norm is None:
+        return x
+    wide = x.float()
+    return (wide * (wide.square().mean(-1, keepdim=True) + norm.eps).rsqrt()).to(x.dtype) * norm.weight
+
+
+def rotate(x: Tensor, rotation: Tensor) -> Tensor:
+    """x: [tokens, heads, head_dim]. Channel i pairs with channel i + head_dim / 2."""
+    (first, second), (cos, sin) = x.chunk(2, -1), rotation[:, None].chunk(2, -1)
+    return torch.cat((first * cos - second * sin, second * cos + first * sin), -1).to(x.dtype)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, scale: float | None = None) -> Tensor:
+    """All are [tokens, heads, head_dim]."""
+    q, k, v = (part.transpose(0, 1)[None] for part in (q, k, v))
+    return F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)[0].transpose(0, 1)
+
+
+class ReferenceOps:
+    def embed(self, table: Matrix, batch: Batch, sampled: Tensor, history: Tensor, out: Tensor) -> None:
+        ids, slots = batch.tokens[:, 0], batch.tokens[:, 1]
+        ids = torch.where(ids < 0, sampled[(-1 - ids).clamp(min=0)].clamp(min=0), ids)
+        history[slots[slots >= 0]] = ids[slots >= 0]
+        out.copy_(table.lookup(ids) if isinstance(table, Packed) else table[ids])
+
+    def rotary(self, rotary: Rotary, batch: Batch, out: Tensor) -> None:
+        angles = batch.tokens[:, 2:][:, rotary.axes] * rotary.frequencies
+        torch.mul(torch.cat((angles.cos(), angles.sin()), -1), rotary.gain, out=out)
+
+    def linear(self, x: Tensor, layer: Linear, out: Tensor, norm: Norm | None = None, add: bool = False) -> None:
+        x, weight = rms_norm(x, norm), layer.weight
+        if isinstance(weight, Packed):
+            x = x if weight.order is None else x[:, weight.order]
+            step = slab_rows(weight.shape[1])
+            y = x.new_empty(len(x), weight.rows)
+            for row in range(0, weight.rows, step):
+                y[:, row : row + step] = F.linear(x, weight.slab(row, row + step).unpack())
+            y = y if layer.bias is None else y.add_(layer.bias)
+        else:
+            y = F.linear(x, weight, layer.bias)
+        if layer.gated:
+            y = F.silu(y[:, 0::2].contiguous(), inplace=True).mul_(y[:, 1::2])
+        if add:
+            out.add_(y)
+        else:
+            out.copy_(y)
+
+    def attention(self, qkv: Tensor, rotation: Tensor, layer: Attention, batch: Batch, out: Tensor) -> None:
+        keys, values = layer.keys.flatten(0, 1), layer.values.flatten(0, 1)  # [slots, kv_heads, head_dim]
+        _, kv_heads, head_dim = keys.shape
+        q, k, v = qkv.view(len(qkv), -1, head_dim).tensor_split((-2 * kv_heads, -kv_heads), 1)
+        q, k = rotate(rms_norm(q, layer.q_norm), rotation), rotate(rms_norm(k, layer.k_norm), rotation)
+        for tokens, slots in batch.layout:
+            fresh = slots[tokens.start - tokens.stop :]
+            keys.index_copy_(0, fresh, k[tokens])
+            values.index_copy_(0, fresh, v[tokens])
+        for tokens, slots in batch.layout:
+            count, mask = tokens.stop - tokens.start, None
+            if layer.window:
+                slots = slots[-(layer.window + count - 1) :]
+            if count > 1:
+                past = len(slots) - count
+                mask = torch.ones(count, len(slots), dtype=torch.bool, device=qkv.device).tril_(past)
+                mask = mask.triu_(past - layer.window + 1) if layer.window else mask
+            seen = keys.index_select(0, slots), values.index_select(0, slots)
+            out[tokens] = _attend(q[tokens], *seen, mask, layer.scale).flatten(1)
+
+    def varlen_attention(self, q: Tensor, k: Tensor, v: Tensor, starts: Tensor, longest: int, out: Tensor) -> None:
+        for start, stop in pairwise(starts.tolist()):
+            out[start:stop] = _attend(q[start:stop], k[start:stop], v[start:stop])
+
+    def sample(self, logits: Tensor, rows: Tensor, batch: Batch, history: Tensor, out: Tensor) -> None:
+        for index, fields in enumerate(sampling.ROW.iter_unpack(rows.cpu().numpy().tobytes())):
+            row = sampling.Row(*fields)
+            if row.repetition_penalty != 1 or row.frequency_penalty or row.presence_penalty:
+                sampling.penalize(logits[index], row, history[batch.slots(row.first_page, row.length)])
+            out[index] = sampling.draw(logits[index], row)
+
+
+def load(config: EngineConfig, spec: ModelSpec | None) -> ReferenceOps:
+    return ReferenceOps()

@@ -1,0 +1,197 @@
+"""The engine thread: it owns the scheduler and the device, and takes orders from any other thread.
+
+The host stays off the critical path by working a step ahead. It queues step N+1's forward pass, which takes step N's
+tokens straight from the device, and only then reads step N. Sampling for N+1 is queued last, so a grammar can see
+token N without stalling the device.
+"""
+
+import logging
+import random
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import dataclass
+from queue import SimpleQueue
+
+from engine.config import PAGE_SIZE, EngineConfig
+from engine.errors import OutpostError, RequestError
+from engine.models.spec import read_spec
+from engine.ops.select import select_ops
+from engine.runtime.device import is_out_of_memory, use_device
+from engine.runtime.runner import Flight, Runner
+from engine.scheduling.pages import PagePool
+from engine.scheduling.request import Finish, Request
+from engine.scheduling.scheduler import Scheduler, Work
+
+log = logging.getLogger(__name__)
+
+STOPPED = Finish("abort", message="The engine has stopped.", status=503)
+LESS_MEMORY = "Free some memory, or lower --memory, --max-total-tokens or --chunked-prefill-size."
+
+
+@dataclass(frozen=True)
+class Stats:
+    running_requests: int
+    queued_requests: int
+    used_kv_tokens: int
+    cached_kv_tokens: int
+
+
+class Core:
+    def __init__(self, config: EngineConfig, overlap: bool | None = None) -> None:
+        """Returns once the model is loaded. Steps `overlap` on a GPU; on a CPU that would only delay each token."""
+        self.config = config
+        self.spec = read_spec(config.model_path)
+        self.backends: dict[str, str] = {}
+        self.weights_bytes = 0
+        self.failure: BaseException | None = None
+        self.busy_since: float | None = None
+        self._overlap = config.device == "cuda" if overlap is None else overlap
+        self._pool = PagePool(config.pages, PAGE_SIZE, reuse=not config.disable_radix_cache)
+        self._scheduler = Scheduler(
+            self._pool, config.chunked_prefill_size, config.max_running_requests, config.speculative_num_draft_tokens
+        )
+        self._seeds = random.Random(config.random_seed)
+        self._orders: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        self._gate = threading.Lock()  # no order is queued after the thread has taken its last
+        self._stopped = False
+        loaded: Future[None] = Future()
+        self._thread = threading.Thread(target=self._run, args=(loaded,), name="engine", daemon=True)
+        self._thread.start()
+        loaded.result()
+
+    def submit(self, request: Request) -> None:
+        wanted, limit = request.prompt_length + request.params.max_new_tokens, self.config.max_request_tokens
+        if not request.tokens:
+            raise RequestError("The prompt is empty.", "input_ids")
+        if wanted > limit:
+            raise RequestError(
+                f"The prompt and its output need {wanted} tokens; the limit is {limit}.", "max_new_tokens"
+            )
+        request.seed = self._seeds.getrandbits(64) if request.params.seed is None else request.params.seed
+        if not self._order(lambda: self._scheduler.add(request)):
+            raise RequestError(STOPPED.message, status=503)
+
+    def abort(self, request: Request, finish: Finish | None = None) -> None:
+        """Ends a submitted request, unless it has ended."""
+        self._order(lambda: self._scheduler.abort(request, finish or Finish("abort", message="Aborted.")))
+
+    def flush_cache(self) -> bool:
+        """Empties the prefix cache, unless requests are running or queued."""
+        flushed: Future[bool] = Future()
+
+        def flush() -> None:
+            if idle := not (self._scheduler.running or self._scheduler.queued):
+                self._pool.forget()
+            flushed.set_result(idle)
+
+        return self._order(flush) and flushed.result()
+
+    def stats(self) -> Stats:
+        scheduler, pool = self._scheduler, self._pool
+        return Stats(len(scheduler.running), scheduler.queued, pool.held * PAGE_SIZE, len(pool.idle) * PAGE_SIZE)
+
+    def shutdown(self, timeout: float = 10) -> None:
+        """Aborts every request and frees the device. A step that is stuck is left behind after `timeout` seconds."""
+        self._stop()
+        if threading.current_thread() is not self._thread:
+            self._thread.join(timeout)
+
+    def _order(self, order: Callable[[], object]) -> bool:
+        with self._gate:
+            if not self._stopped:
+                self._orders.put(order)
+            return not self._stopped
+
+    def _stop(self) -> None:
+        with self._gate:
+            self._stopped = True
+            self._orders.put(lambda: None)  # wakes the thread
+
+    def _run(self, loaded: "Future[None]") -> None:
+        finish = STOPPED
+        try:
+            with use_device(self.config):
+                runner = self._load()
+                loaded.set_result(None)
+                self._serve(runner)
+        except BaseException as error:
+            if not loaded.done():
+                short = is_out_of_memory(error)
+                loaded.set_exception(
+                    OutpostError(f"Memory ran out while loading: {error}", LESS_MEMORY) if short else error
+                )
+                return
+            log.exception("The engine failed")
+            self.failure = error
+            finish = Finish("abort", message=f"The engine failed: {error}", status=500)
+        self._stop()
+        self._obey()
+        for request in self._scheduler.requests():
+            self._scheduler.abort(request, finish)
+
+    def _load(self) -> Runner:
+        selection = select_ops(self.config, self.spec)
+        for name, reason in selection.lost.items():
+            log.warning("Slower ops stand in for the %s back end. %s", name, reason)
+        runner = Runner(self.spec, self.config, selection)
+        self.backends, self.weights_bytes = selection.backends, runner.decoder.weights.nbytes
+        return runner
+
+    def _obey(self) -> None:
+        while not self._orders.empty():
+            self._orders.get()()
+
+    def _serve(self, runner: Runner) -> None:
+        flight: Flight | None = None
+        while not self._stopped:
+            if not (flight or self._scheduler.running or self._scheduler.queued):
+                self.busy_since = None
+                self._orders.get()()
+            self.busy_since = time.monotonic()
+            self._obey()
+            flight = self._step(runner, self._scheduler.schedule(), flight)
+            if flight and (not self._overlap or any(work.draft for work in flight.step)):
+                flight = self._step(runner, [], flight)
+
+    def _step(self, runner: Runner, step: list[Work], last: Flight | None) -> Flight | None:
+        """Queues `step`, and reads the one before it."""
+        flight = None
+        with self._surviving_shortage(step):
+            flight = runner.forward(step) if step else None
+        for result in runner.read(last) if last else ():
+            self._scheduler.commit(*result)
+        if flight:
+            with self._surviving_shortage(step):
+                runner.sample(flight, self._masks(flight))
+                return flight
+        return None
+
+    @contextmanager
+    def _surviving_shortage(self, step: list[Work]) -> Iterator[None]:
+        """Running out of memory fails the step's requests, and nothing else."""
+        try:
+            yield
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            log.error("Memory ran out during a step: %s", error)
+            for work in step:
+                self._scheduler.abort(
+                    work.request, Finish("abort", message=f"Memory ran out. {LESS_MEMORY}", status=503)
+                )
+            self._pool.forget()  # some of the step's pages were published and never written
+
+    def _masks(self, flight: Flight) -> dict[Request, bytes]:
+        masks = {}
+        for request in flight.places:
+            if request.constraint and not request.finished:
+                try:
+                    if request.generated:
+                        request.constraint.advance(request.tokens[-1])
+                    masks[request] = request.constraint.mask()
+                except RequestError as error:
+                    self._scheduler.abort(request, Finish("abort", message=error.cause, status=error.status))
+        return masks

@@ -1,0 +1,48 @@
+"""The device as the engine thread sees it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from engine.config import EngineConfig
+from engine.errors import OutpostError
+
+
+@contextmanager
+def use_device(config: EngineConfig) -> Iterator[None]:
+    """Gives the calling thread a stream of its own, confined to `sm_count` multiprocessors if that is set."""
+    if config.device == "cpu":
+        with torch.inference_mode():
+            yield
+        return
+    if not torch.cuda.is_available():
+        raise OutpostError(
+            f"The recipe is for a GPU, but torch {torch.__version__} cannot use one here.",
+            "Run `toolkit env` for the cause, or pass `--recipe cpu` to use the CPU.",
+        )
+    torch.cuda.synchronize()  # creates the context, and makes it this thread's
+    confinement = config.sm_count and _confine(config.sm_count)
+    stream = confinement.Stream() if confinement else torch.cuda.Stream()
+    with torch.inference_mode(), torch.cuda.stream(stream):
+        yield
+        stream.synchronize()
+
+
+_confinements: dict[int, "torch.cuda.green_contexts.GreenContext"] = {}
+
+
+def _confine(sm_count: int) -> "torch.cuda.green_contexts.GreenContext":
+    # Kept for good: torch's allocator goes on using a stream for as long as it caches memory from it.
+    if sm_count not in _confinements:
+        if not hasattr(torch.cuda, "green_contexts"):
+            raise OutpostError(f"torch {torch.__version__} cannot confine work to some SMs.", "Leave --sm-count out.")
+        create = torch.cuda.green_contexts.GreenContext.create
+        _confinements[sm_count] = create(num_sms=sm_count, device_id=torch.cuda.current_device())  # type: ignore[assignment]
+    return _confinements[sm_count]
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """On Jetson, torch fails an NVML assertion while it is wording its own error."""
+    signs = ("NVML_SUCCESS == r", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED", "can't allocate memory")
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)

@@ -1,0 +1,143 @@
+"""Runs steps on the device. `forward` and `sample` only queue work; `read` waits for it."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from engine.config import PAGE_SIZE, EngineConfig
+from engine.footprint import SCORED_ROWS, graph_sizes, logit_rows
+from engine.models.decoder import Decoder
+from engine.models.spec import ModelSpec
+from engine.models.weights import load_weights
+from engine.ops.select import Selection
+from engine.runtime.graphs import Graphs
+from engine.runtime.logits import Scores, score, steer
+from engine.runtime.staging import Shape, Staged, Staging
+from engine.scheduling.request import Request, SamplingParams, TokenLogprob
+from engine.scheduling.scheduler import Work
+
+
+@dataclass(slots=True)
+class Flight:
+    """A step that is queued on the device."""
+
+    step: list[Work]
+    staged: Staged
+    places: dict[Request, int]
+    """Where each request's samples start among the step's."""
+    scores: Scores | None = None
+
+
+class Runner:
+    """At most one step may be sampled and unread."""
+
+    def __init__(self, spec: ModelSpec, config: EngineConfig, selection: Selection) -> None:
+        self.ops = selection.ops
+        self.decoder = Decoder(spec, config, load_weights(spec, config), self.ops)
+        rows, device, on_gpu = logit_rows(config), config.device, config.device == "cuda"
+        self._logits = torch.empty(rows, spec.vocab_size, dtype=torch.float32, device=device)
+        self._history = torch.zeros(config.pages * PAGE_SIZE, dtype=torch.int32, device=device)
+        self._sampled = torch.zeros(rows, dtype=torch.int32, device=device)
+        self._received = torch.zeros(rows, dtype=torch.int32, pin_memory=on_gpu)
+        self._done = torch.cuda.Event() if on_gpu else None
+        self._places: dict[Request, int] = {}
+        self._staging = Staging(config)
+        self._warm_up(config)
+        # The reference attention reads the batch on the host, which a graph cannot replay.
+        sizes = graph_sizes(config) if selection.backends["attention"] != "reference" else ([], [])
+        self._graphs = Graphs(self.decoder, self._staging, *sizes)
+
+    def forward(self, step: list[Work]) -> Flight:
+        """Queues everything up to the logits."""
+        step.sort(key=lambda work: work.count > 1)
+        counts = [work.count for work in step]
+        shape = self._graphs.pad(Shape(sum(counts), len(step), counts.count(1), max(counts)))
+        flight = self._embed(step, shape)
+        self._graphs.run(shape)
+        first = 0
+        for work in step:
+            if work.request.params.prompt_logprobs_from is not None:
+                self._score_prompt(work, first)
+            first += work.count
+        self._head(flight.staged)
+        return flight
+
+    def sample(self, flight: Flight, masks: Mapping[Request, bytes]) -> None:
+        staged, count = flight.staged, flight.staged.count
+        if count:
+            logits, sampled = self._logits[:count], self._sampled[:count]
+            wanted = [request.params.logprobs for request in flight.places if request.params.logprobs is not None]
+            kept: list[tuple[Tensor, Tensor]] = []  # the model's own logits, for rows that are changed and then scored
+            for work in flight.step:
+                request, params = work.request, work.request.params
+                steered = params.logit_bias or request.generated < params.min_new_tokens or request in masks
+                if work.samples and (steered or (params.logprobs is not None and params.penalised)):
+                    rows = logits[flight.places[request] :][: work.samples]
+                    if params.logprobs is not None:
+                        kept.append((rows, rows.clone()))
+                    steer(rows, request, masks.get(request))
+            self.ops.sample(logits, staged.draws, staged.batch, self._history, sampled)
+            self._received[:count].copy_(sampled, non_blocking=True)
+            if wanted:
+                for rows, original in kept:
+                    rows.copy_(original)
+                flight.scores = score(logits, sampled, max(wanted)).to_host()
+        self._places = flight.places
+        if self._done:
+            self._done.record()
+
+    def read(self, flight: Flight) -> Iterator[tuple[Work, list[int], list[TokenLogprob] | None]]:
+        if self._done:
+            self._done.synchronize()
+        tokens = self._received[: flight.staged.count].tolist()
+        for work in flight.step:
+            if work.samples:
+                rows = slice(flight.places[work.request], flight.places[work.request] + work.samples)
+                wanted, logprobs = work.request.params.logprobs, None
+                if flight.scores and wanted is not None:
+                    logprobs = flight.scores.read(rows, tokens[rows], wanted)
+                yield work, tokens[rows], logprobs
+
+    def _embed(self, step: list[Work], shape: Shape) -> Flight:
+        staged = self._staging.upload(step, shape, self._places)
+        hidden = self.decoder.hidden[: shape.tokens]
+        self.ops.embed(self.decoder.weights.embedding, staged.batch, self._sampled, self._history, hidden)
+        places, count = {}, 0
+        for work in step:
+            if work.samples:
+                places[work.request] = count
+                count += work.samples
+        return Flight(step, staged, places)
+
+    def _head(self, staged: Staged) -> None:
+        if staged.count:
+            hidden = self.decoder.hidden
+            rows = hidden[: staged.count] if staged.sources is None else hidden.index_select(0, staged.sources)
+            self.decoder.logits(rows, self._logits[: staged.count])
+
+    def _score_prompt(self, work: Work, first: int) -> None:
+        """Scores the prompt tokens that follow those of `work`, whose rows begin at `first`. Waits for the device."""
+        request, end = work.request, min(work.start + work.count + 1, work.request.prompt_length)
+        while (index := request.next_to_score) is not None and index < end:
+            tokens, alternatives = request.tokens[index : min(index + SCORED_ROWS, end)], request.params.logprobs or 0
+            logits = self._logits[: len(tokens)]
+            self.decoder.logits(self.decoder.hidden[first + index - 1 - work.start :][: len(tokens)], logits)
+            scores = score(logits, torch.tensor(tokens, device=logits.device), alternatives)
+            request.prompt_logprobs += scores.read(slice(None), tokens, alternatives)
+
+    def _warm_up(self, config: EngineConfig) -> None:
+        """Runs the steps that need the most memory. One layer will do, as each frees what it took."""
+        length = config.max_request_tokens
+        params = SamplingParams(top_k=2, repetition_penalty=1.1, logprobs=1)
+        longest = Request("warm-up", [0] * length, params, deliver=print)
+        longest.pages.extend(range(-(-length // PAGE_SIZE)))
+        count = min(config.chunked_prefill_size, length)
+        samples = min(count, logit_rows(config))
+        step = [Work(longest, length - count, count, samples)]
+        flight = self._embed(step, Shape(count, 1, 0, count))
+        self.decoder.forward(flight.staged.batch, depth=1)
+        self._head(flight.staged)
+        self.sample(flight, {})
+        list(self.read(flight))

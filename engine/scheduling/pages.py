@@ -1,0 +1,110 @@
+"""The pool of KV pages, with prefix reuse.
+
+A full page's key is a hash of everything up to its last token. A page that no request holds keeps its key, and so
+can be reused, until its room is needed.
+"""
+
+from array import array
+from collections import OrderedDict
+from hashlib import blake2b
+
+from engine.scheduling.request import Request
+
+
+class PagePool:
+    def __init__(self, pages: int, page_size: int, reuse: bool = True) -> None:
+        self.page_size = page_size
+        self.reuse = reuse
+        self.holders = [0] * pages
+        self.blank = list(reversed(range(pages)))
+        self.idle: OrderedDict[int, None] = OrderedDict()  # keyed but not held, longest unused first
+        self.page_of: dict[bytes, int] = {}
+        self.key_of: dict[int, bytes] = {}
+
+    @property
+    def available(self) -> int:
+        return len(self.blank) + len(self.idle)
+
+    @property
+    def held(self) -> int:
+        return len(self.holders) - self.available
+
+    def admit(self, request: Request, reusable: int) -> int | None:
+        """Finds room for all of a request's tokens, reusing at most `reusable`. Returns how many it reused."""
+        shared = []
+        for index in range(reusable // self.page_size if self.reuse else 0):
+            page = self.page_of.get(self._key(request, index))
+            if page is None:
+                break
+            shared.append(page)
+        fresh = self._pages_for(len(request.tokens)) - len(shared)
+        if fresh + sum(page in self.idle for page in shared) > self.available:
+            return None
+        for page in shared:
+            self.idle.pop(page, None)
+            self.holders[page] += 1
+        request.pages.extend(shared)
+        request.published = len(shared)
+        self.grow(request, len(request.tokens))
+        return len(shared) * self.page_size
+
+    def grow(self, request: Request, tokens: int) -> bool:
+        """Makes the request's pages cover `tokens`, or changes nothing and returns False."""
+        missing = self._pages_for(tokens) - len(request.pages)
+        if missing <= 0:
+            return True
+        if missing > self.available:
+            return False
+        for _ in range(missing):
+            if self.blank:
+                page = self.blank.pop()
+            else:
+                page, _ = self.idle.popitem(last=False)
+                del self.page_of[self.key_of.pop(page)]
+            self.holders[page] = 1
+            request.pages.append(page)
+        return True
+
+    def publish(self, request: Request, tokens: int) -> None:
+        """Offers the full pages among the request's first `tokens` to later requests."""
+        while self.reuse and request.published < tokens // self.page_size:
+            key, page = self._key(request, request.published), request.pages[request.published]
+            if key not in self.page_of:
+                self.page_of[key] = page
+                self.key_of[page] = key
+            request.published += 1
+
+    def release(self, request: Request) -> None:
+        # Last page first: a prefix is worth more than its continuations, so it is evicted after them.
+        for page in reversed(request.pages):
+            self.holders[page] -= 1
+            if self.holders[page] == 0:
+                if page in self.key_of:
+                    self.idle[page] = None
+                else:
+                    self.blank.append(page)
+        del request.pages[:]
+        request.published = 0
+
+    def forget(self) -> None:
+        """Drops every key. Held pages stay with their holders."""
+        self.blank.extend(self.idle)
+        self.idle.clear()
+        self.page_of.clear()
+        self.key_of.clear()
+
+    def _pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_size)
+
+    def _key(self, request: Request, index: int) -> bytes:
+        keys = request.page_keys
+        while len(keys) <= index:
+            start = len(keys) * self.page_size
+            end = start + self.page_size
+            key = blake2b(keys[-1] if keys else b"", digest_size=16)
+            key.update(array("i", request.tokens[start:end]))
+            for span in request.spans:
+                if start <= span.start < end:
+                    key.update(array("i", (span.start, span.end)).tobytes() + span.digest)
+            keys.append(key.digest())
+        return keys[index]

@@ -1,0 +1,179 @@
+"""Decides what each step computes.
+
+A request holds some tokens and has computed some. Each step spends a token budget closing that gap, and a request
+whose gap closes samples a token. Chunked prefill, mixed batches, prefix reuse (start with some computed), preemption
+(go back to none) and speculation (add guessed tokens to the gap) are all cases of this.
+
+The next step may be scheduled while one step is still unread, so a request may hold a token that only the device
+knows. A step with drafts must be read first: how many tokens it gained is not known until then.
+"""
+
+import heapq
+from bisect import insort
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import count as counter
+
+from engine.scheduling.drafts import Drafter
+from engine.scheduling.pages import PagePool
+from engine.scheduling.request import Finish, Output, Request, TokenLogprob
+
+DRAFT_STEP_TOKENS = 16
+"""Drafts fill a step up to this many tokens. Reading the weights dominates such a step, so they ride almost free."""
+
+NOT_A_NUMBER = Finish(
+    "abort", message="The model's output was not a number. If it runs in float16, try --dtype bfloat16.", status=500
+)
+
+
+@dataclass(slots=True)
+class Work:
+    """One request's share of a step: `count` tokens from index `start`, the draft among them."""
+
+    request: Request
+    start: int
+    count: int
+    samples: int
+    """Tokens are sampled after this many of the last ones."""
+    draft: Sequence[int] = ()
+
+
+class Scheduler:
+    def __init__(self, pool: PagePool, token_budget: int, max_running: int, max_draft: int = 0) -> None:
+        self.pool = pool
+        self.token_budget = token_budget
+        self.max_running = min(max_running, token_budget)  # so that every running request advances in every step
+        self.max_draft = max_draft
+        self.running: list[Request] = []  # by rank
+        self.queued = 0
+        self._waiting: list[tuple[float, int, Request]] = []  # a heap; finished entries leave when they surface
+        self._tickets = counter()
+        self._drafters: dict[Request, Drafter] = {}
+
+    def add(self, request: Request) -> None:
+        """The request's prompt and output must fit the pool on their own."""
+        heapq.heappush(self._waiting, (request.rank, next(self._tickets), request))
+        self.queued += 1
+
+    def requests(self) -> list[Request]:
+        return self.running + [request for *_, request in self._waiting if not request.finished]
+
+    def schedule(self) -> list[Work]:
+        step: list[Work] = []
+        budget, running = self.token_budget, len(self.running)
+        for index, request in enumerate(self.running):
+            if request.unread and request.generated + request.unread >= request.params.max_new_tokens:
+                continue  # its last token is on the way
+            if not self._make_room(request):
+                break
+            step.append(self._take(request, budget - (len(self.running) - index - 1)))
+            budget -= step[-1].count
+        if len(self.running) == running:  # after a preemption, a newcomer would only cause the next one
+            while budget and (newcomer := self._admit()):
+                step.append(self._take(newcomer, budget))
+                budget -= step[-1].count
+        if self.max_draft:
+            self._add_drafts(step)
+        return step
+
+    def commit(self, work: Work, sampled: list[int], logprobs: list[TokenLogprob] | None = None) -> None:
+        """Takes what the device sampled for `work`, and delivers what the request gained."""
+        request, params = work.request, work.request.params
+        request.unread -= 1
+        if request.finished:
+            return
+        gained: list[int] = []
+        finish = None if params.max_new_tokens else Finish("length")
+        for token in sampled if params.max_new_tokens else ():
+            if token < 0:
+                self.pool.forget()  # its pages may hold the cause
+                finish = NOT_A_NUMBER
+                break
+            gained.append(token)
+            request.tokens.append(token)
+            if token in params.stop_token_ids:
+                finish = Finish("stop", token)
+            elif request.generated >= params.max_new_tokens:
+                finish = Finish("length")
+            # What was sampled after a wrong guess is void.
+            if finish or len(gained) > len(work.draft) or token != work.draft[len(gained) - 1]:
+                break
+        if work.draft:
+            request.computed = work.start + len(gained)
+            self._drafters[request].report(len(gained) - 1)
+        if request.pages and finish is not NOT_A_NUMBER:
+            self.pool.publish(request, min(request.computed, len(request.tokens) - 1))
+        if finish:
+            self._retire(request)
+        request.deliver(Output(gained, logprobs and logprobs[: len(gained)], finish))
+
+    def abort(self, request: Request, finish: Finish) -> None:
+        if not request.finished:
+            self._retire(request)
+            request.deliver(Output([], None, finish))
+
+    def _take(self, request: Request, budget: int) -> Work:
+        start = request.computed
+        gap = len(request.tokens) + request.unread - start
+        work = Work(request, start, min(gap, budget), samples=int(gap <= budget))
+        request.computed += work.count
+        request.unread += work.samples
+        if work.count > 1:
+            # A step writes all its prefill keys before any token attends, so even this step's requests may share them.
+            self.pool.publish(request, request.computed)
+        return work
+
+    def _make_room(self, request: Request) -> bool:
+        """Preempts the worst-ranked requests until this one's next token fits. False if it had to go itself."""
+        while not self.pool.grow(request, len(request.tokens) + request.unread):
+            victim = self.running.pop()
+            self.pool.release(victim)
+            victim.computed = 0
+            victim.preemptions += 1
+            self.add(victim)
+            if victim is request:
+                return False
+        return True
+
+    def _admit(self) -> Request | None:
+        while self._waiting and self._waiting[0][-1].finished:
+            heapq.heappop(self._waiting)
+        if not self._waiting or len(self.running) >= self.max_running:
+            return None
+        request = self._waiting[0][-1]
+        # A token is sampled or scored from the output at the token before it, so that one is always computed.
+        reused = self.pool.admit(request, (request.next_to_score or len(request.tokens)) - 1)
+        if reused is None:
+            return None
+        heapq.heappop(self._waiting)
+        self.queued -= 1
+        insort(self.running, request, key=lambda other: other.rank)
+        request.computed = reused
+        if not request.preemptions:
+            request.cached_tokens = reused
+        return request
+
+    def _add_drafts(self, step: list[Work]) -> None:
+        spare = min(DRAFT_STEP_TOKENS, self.token_budget) - sum(work.count for work in step)
+        for work in step:
+            request = work.request
+            unknown = work.start + 1 - len(request.tokens)  # 1 if the token being computed is still on the device
+            count = min(spare, self.max_draft, request.params.max_new_tokens - request.generated - unknown - 1)
+            masked = request.constraint or request.generated < request.params.min_new_tokens
+            if count < 1 or masked or work.count > 1 or not work.samples:
+                continue
+            drafter = self._drafters.get(request) or self._drafters.setdefault(request, Drafter())
+            draft = drafter.propose(request.tokens, unknown + count)[unknown:]
+            if draft and self.pool.grow(request, request.computed + len(draft)):
+                work.draft = draft
+                work.count = work.samples = 1 + len(draft)
+                spare -= len(draft)
+
+    def _retire(self, request: Request) -> None:
+        request.finished = True
+        self._drafters.pop(request, None)
+        if request.pages:
+            self.running.remove(request)
+            self.pool.release(request)
+        else:
+            self.queued -= 1

@@ -1,0 +1,33 @@
+"""Small random checkpoints that transformers writes, and transformers' own answers for them."""
+
+import torch
+import transformers
+
+SMALL = {
+    "vocab_size": 320,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.2,  # large enough that a wrong position, window or scale shows
+}
+
+
+def write_checkpoint(folder, family="llama", shard_size="1GB", **config):
+    """Returns the model, in float32."""
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **SMALL | config))
+    for name, parameter in model.named_parameters():
+        if parameter.dim() == 1:  # biases start at 0 and norms at 1, which would hide their misuse
+            parameter.data.normal_(0 if name.endswith("bias") else 1, 0.2)
+    model.save_pretrained(folder, max_shard_size=shard_size)
+    return model.eval()
+
+
+@torch.no_grad()
+def logprobs_after_each(model, tokens):
+    """[len(tokens), vocabulary]"""
+    return model(torch.tensor([tokens], device=model.device)).logits[0].float().log_softmax(-1).cpu()

@@ -1,0 +1,27 @@
+import os
+
+import pytest
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def pytest_collection_modifyitems(items):
+    if on_gpu := [item for item in items if item.get_closest_marker("gpu")]:
+        import torch
+
+        for item in on_gpu:
+            item.add_marker(pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU"))
+
+
+def model_folder(name):
+    """From the hub, or from a folder of that name under OUTPOST_TEST_MODELS on a machine with no network."""
+    if folder := os.environ.get("OUTPOST_TEST_MODELS"):
+        return os.path.join(folder, name.split("/")[-1])
+    from huggingface_hub import snapshot_download
+
+    return snapshot_download(name, allow_patterns=["*.json", "*.safetensors", "*.txt", "*.jinja"])
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    return model_folder(SMOLLM)

@@ -1,0 +1,68 @@
+"""In float32 on the CPU, the engine gives transformers' tokens and log-probabilities however it schedules."""
+
+import pytest
+import torch
+import transformers
+
+from tests.checkpoints import logprobs_after_each, write_checkpoint
+from tests.engine.runtime.driving import Job, assert_matches, prompts, run, running
+
+
+def scaled(kind, **settings):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 1000.0, "factor": 8.0} | settings}
+
+
+MODELS = {
+    "llama": ("llama", {"tie_word_embeddings": True}),
+    "llama-biased-sharded": ("llama", {"attention_bias": True, "mlp_bias": True, "shard_size": "100KB"}),
+    "llama3-rope": (
+        "llama",
+        scaled("llama3", low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=64),
+    ),
+    "linear-rope": ("llama", scaled("linear")),
+    "mistral": ("mistral", {"sliding_window": 21}),
+    "qwen2": (
+        "qwen2",
+        {
+            "num_attention_heads": 7,
+            "num_key_value_heads": 1,
+            "use_sliding_window": True,
+            "sliding_window": 19,
+            "max_window_layers": 1,
+        },
+    ),
+    "qwen2.5-yarn": ("qwen2", scaled("yarn", original_max_position_embeddings=64)),
+    "qwen3": ("qwen3", {"head_dim": 32}),
+}
+
+
+@pytest.fixture(scope="module", params=[*MODELS, "smollm"])
+def checkpoint(request, tmp_path_factory):
+    if request.param == "smollm":
+        folder = request.getfixturevalue("smollm")
+        return folder, transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    folder, (family, config) = tmp_path_factory.mktemp("model"), MODELS[request.param]
+    return folder, write_checkpoint(folder, family, **config)
+
+
+def test_alone_batched_and_after_a_prefix_hit(checkpoint):
+    folder, model = checkpoint
+    long, other, short = prompts(70, 33, 1)
+    with running(folder, overlap=False, chunked_prefill_size=128) as core:
+        (alone,) = run(core, Job(long))
+        batch = run(core, Job(other), Job(short, max_new_tokens=5), Job(long + alone.tokens + other), Job(other))
+    assert [job.request.cached_tokens for job in batch] == [0, 0, 80, 32]
+    for job in (alone, *batch):
+        assert_matches(model, job)
+
+
+def test_chunked_and_preempted(checkpoint):
+    folder, model = checkpoint
+    with running(folder, chunked_prefill_size=13, max_total_tokens=96) as core:
+        jobs = run(core, *(Job(prompt, max_new_tokens=22, prompt_logprobs_from=3) for prompt in prompts(30, 29, 15)))
+        assert core.stats().used_kv_tokens == 0
+    assert any(job.request.preemptions for job in jobs)
+    for job in jobs:
+        assert_matches(model, job)
+        expected = logprobs_after_each(model, job.prompt)[range(2, len(job.prompt) - 1), job.prompt[3:]]
+        assert [entry.logprob for entry in job.request.prompt_logprobs] == pytest.approx(expected.tolist(), abs=2e-4)
