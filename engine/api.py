@@ -1,0 +1,106 @@
+"""The engine as a library. The server is a thin layer over the same object."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import aclosing, closing
+from typing import Any
+
+from engine.config import EngineConfig
+from engine.frontend.dispatch import Dispatcher
+from engine.frontend.intake import Intake
+from engine.frontend.job import Job
+from engine.frontend.native import Generation, Result
+from engine.frontend.query import Query
+from engine.frontend.reply import Reply
+from engine.frontend.schema import GenerateBody, parse
+from engine.models.spec import read_spec
+from engine.runtime.core import Core
+from engine.text.tokenizer import Tokenizer
+
+
+class Engine:
+    """A loaded model. Any number of threads and tasks may call it at once; their requests are batched.
+
+    `generate`, `async_generate`, `flush_cache` and `shutdown` are public. The rest serves the server and may change.
+    """
+
+    def __init__(self, config: EngineConfig) -> None:
+        self.config = config
+        spec = read_spec(config.model_path)
+        self.tokenizer = None if config.skip_tokenizer_init else Tokenizer(config.model_path)
+        self.intake = Intake(config, spec, self.tokenizer)
+        self.core = Core(config)
+        self.dispatcher = Dispatcher(self.core)
+
+    def generate(
+        self,
+        prompt: str | list[str] | None = None,
+        sampling_params: dict[str, Any] | list[dict[str, Any]] | None = None,
+        **fields: Any,
+    ) -> Any:
+        """Takes the fields of `/generate`, with `prompt` for `text`, and returns what it does.
+
+        That is a dict, a list of them for a batch, or with `stream=True` an iterator of them.
+        """
+        call, stream = self._parse(prompt, sampling_params, fields)
+        job = self.dispatcher.start(self._prepare(call.queries))
+        if stream:
+            return _events(call, job)
+        for _ in job:
+            pass
+        return call.whole(job.replies)
+
+    async def async_generate(
+        self,
+        prompt: str | list[str] | None = None,
+        sampling_params: dict[str, Any] | list[dict[str, Any]] | None = None,
+        **fields: Any,
+    ) -> Any:
+        """As `generate`; with `stream=True` the result is an async iterator. Cancelling ends the requests."""
+        call, stream = self._parse(prompt, sampling_params, fields)
+        job = await self.submit(call.queries)
+        if stream:
+            return _async_events(call, job)
+        async for _ in job:
+            pass
+        return call.whole(job.replies)
+
+    async def submit(self, queries: Sequence[Query]) -> Job:
+        return self.dispatcher.start(await asyncio.to_thread(self._prepare, queries))
+
+    def flush_cache(self) -> bool:
+        """Forgets every cached prefix. Returns False, and does nothing, while requests are under way."""
+        return self.core.flush_cache()
+
+    def shutdown(self) -> None:
+        """Ends the requests under way and stops the engine thread. Calling it again does nothing."""
+        self.core.shutdown()
+        self.dispatcher.close()
+
+    def __enter__(self) -> "Engine":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
+
+    def _parse(self, prompt: Any, sampling_params: Any, fields: dict[str, Any]) -> tuple[Generation, bool]:
+        # The wire protocol ignores fields that it does not know. In Python they are misspellings.
+        if unknown := fields.keys() - GenerateBody.model_fields.keys() - set(GenerateBody.unsupported):
+            raise TypeError(f"generate() got an unexpected keyword argument {min(unknown)!r}")
+        body = parse(GenerateBody, {"text": prompt, "sampling_params": sampling_params, **fields})
+        return Generation(body, self.tokenizer), body.stream
+
+    def _prepare(self, queries: Sequence[Query]) -> list[Reply]:
+        return [reply for query in queries for reply in self.intake.prepare(query)]
+
+
+def _events(call: Generation, job: Job) -> Iterator[Result]:
+    with closing(iter(job)) as updates:
+        for reply, _ in updates:
+            yield call.event(reply, reply.total)
+
+
+async def _async_events(call: Generation, job: Job) -> AsyncIterator[Result]:
+    async with aclosing(aiter(job)) as updates:
+        async for reply, _ in updates:
+            yield call.event(reply, reply.total)

@@ -1,0 +1,33 @@
+"""The sampling defaults and end tokens that a checkpoint was published with."""
+
+from pathlib import Path
+from typing import Any
+
+from engine.errors import OutpostError, RequestError
+from engine.frontend.schema import Sampling, parse
+from engine.text.tokenizer import Tokenizer, read_optional
+
+NEUTRAL: dict[str, Any] = {
+    "temperature": 1.0,
+    "top_k": -1,
+    "top_p": 1.0,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+    "frequency_penalty": 0.0,
+    "presence_penalty": 0.0,
+}
+
+
+def read_defaults(folder: Path, tokenizer: Tokenizer | None) -> tuple[dict[str, Any], set[int]]:
+    path = folder / "generation_config.json"
+    generation, model = read_optional(path), read_optional(folder / "config.json")
+    try:
+        published = parse(Sampling, {name: generation.get(name) for name in NEUTRAL})
+    except RequestError as error:
+        raise OutpostError(f"{path}: {error}", "Correct the file, or remove that key.") from error
+
+    named = [config.get("eos_token_id") for config in (generation, model, model.get("text_config") or {})]
+    if tokenizer and "eos_token" in tokenizer.named_tokens:
+        named.append(tokenizer.token_id(tokenizer.named_tokens["eos_token"]))
+    end_tokens = {token for entry in named for token in (entry if isinstance(entry, list) else [entry])}
+    return NEUTRAL | published.model_dump(exclude_unset=True), {token for token in end_tokens if token is not None}

@@ -1,0 +1,134 @@
+"""The one place where a prompt becomes requests for the engine thread. It may block: keep it off the event loop."""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from engine.config import EngineConfig
+from engine.errors import RequestError
+from engine.frontend.defaults import read_defaults
+from engine.frontend.query import Query
+from engine.frontend.reply import Reply
+from engine.models.spec import ModelSpec
+from engine.scheduling.request import SamplingParams
+from engine.text.grammar import Compiler, Matcher
+from engine.text.tokenizer import Tokenizer
+
+_MAX_CHARACTERS_PER_TOKEN = 64
+"""Far above any real text, so that a prompt of megabytes is refused without the cost of tokenising it."""
+
+
+@dataclass
+class Intake:
+    config: EngineConfig
+    spec: ModelSpec
+    tokenizer: Tokenizer | None
+
+    def __post_init__(self) -> None:
+        self.defaults, end_tokens = read_defaults(Path(self.config.model_path), self.tokenizer)
+        self.end_tokens = frozenset(token for token in end_tokens if 0 <= token < self.spec.vocab_size)
+        self._compiler: Compiler | None = None
+        self._compiler_lock = threading.Lock()
+
+    def prepare(self, query: Query) -> list[Reply]:
+        """One reply, holding its request, for each of the query's `n` choices."""
+        tokens = self.tokenize(query)
+        params = self._params(query, len(tokens))
+        replies = []
+        for choice, matcher in enumerate(self._matchers(query)):
+            seed = None if params.seed is None else (params.seed + choice) % 2**63
+            reply = Reply(query, list(tokens), replace(params, seed=seed), self.tokenizer)
+            reply.request.constraint = matcher
+            replies.append(reply)
+        return replies
+
+    def tokenize(self, query: Query) -> list[int]:
+        if query.images or query.videos:
+            raise RequestError(f"{self.config.served_model_name} takes no pictures or video, only text.", query.field)
+        prompt, limit = query.prompt, self.config.max_request_tokens
+        if isinstance(prompt, str):
+            if len(prompt) > limit * _MAX_CHARACTERS_PER_TOKEN:
+                cause = f"{query.field} has {len(prompt)} characters, far more than the limit of {limit} tokens."
+                raise RequestError(cause, query.field)
+            prompt = self.encode(prompt, query.field, query.add_special_tokens)
+        if not prompt:
+            raise RequestError(f"{query.field} is empty.", query.field)
+        self.check_ids(prompt, query.field)
+        return prompt
+
+    def encode(self, text: str, field: str, add_special_tokens: bool) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RequestError(f"{field} is not valid Unicode: {error}.", field) from None
+        return self.need_tokenizer(field).encode(text, add_special_tokens)
+
+    def need_tokenizer(self, field: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise RequestError(f"{field} needs a tokenizer, and the engine started with skip_tokenizer_init.", field)
+        return self.tokenizer
+
+    def check_ids(self, ids: Sequence[int], field: str) -> None:
+        for token in (min(ids), max(ids)) if ids else ():
+            if not 0 <= token < self.spec.vocab_size:
+                raise RequestError(f"{field} holds token {token}; ids run from 0 to {self.spec.vocab_size - 1}.", field)
+
+    def _matchers(self, query: Query) -> Sequence[Matcher | None]:
+        if (grammar := query.grammar) is None:
+            return [None] * query.sampling.n
+        if query.sampling.min_new_tokens:
+            raise RequestError(f"{grammar.field} decides where the reply ends: drop min_new_tokens.", "min_new_tokens")
+        if not self.end_tokens:
+            raise RequestError(f"{grammar.field} needs an end token, and this model names none.", grammar.field)
+        with self._compiler_lock:
+            if self._compiler is None:
+                self._compiler = Compiler(self.need_tokenizer(grammar.field), self.spec.vocab_size, self.end_tokens)
+        return self._compiler.compile(grammar, query.sampling.n)
+
+    def _params(self, query: Query, prompt_length: int) -> SamplingParams:
+        sampling = query.sampling
+        self.check_ids(sampling.stop_token_ids, "stop_token_ids")
+        self.check_ids(list(sampling.logit_bias), "logit_bias")
+        if sampling.stop_strings:
+            self.need_tokenizer("stop")
+        max_new_tokens = self._max_new_tokens(query, prompt_length)
+        if sampling.min_new_tokens > max_new_tokens:
+            cause = f"min_new_tokens is {sampling.min_new_tokens}, but the reply may have only {max_new_tokens} tokens."
+            raise RequestError(cause, "min_new_tokens")
+        scored_from = query.prompt_logprobs_from
+        if scored_from is not None and scored_from > prompt_length:
+            cause = f"logprob_start_len is {scored_from}, but the prompt has {prompt_length} tokens."
+            raise RequestError(cause, "logprob_start_len")
+        chosen = {name: value for name in self.defaults if (value := getattr(sampling, name)) is not None}
+        settings = self.defaults | chosen
+        settings["top_k"] = settings["top_k"] if 0 < settings["top_k"] < self.spec.vocab_size else -1
+        end_tokens = () if sampling.ignore_eos and not query.grammar else self.end_tokens
+        return SamplingParams(
+            **settings,
+            max_new_tokens=max_new_tokens,
+            min_new_tokens=sampling.min_new_tokens,
+            seed=sampling.sampling_seed,
+            stop_token_ids=frozenset((*sampling.stop_token_ids, *end_tokens)),
+            logit_bias=sampling.logit_bias,
+            logprobs=query.logprobs,
+            # As in SGLang, the first token reported has no score.
+            prompt_logprobs_from=None if scored_from is None or scored_from + 1 >= prompt_length else scored_from + 1,
+        )
+
+    def _max_new_tokens(self, query: Query, prompt_length: int) -> int:
+        limit, wanted = self.config.max_request_tokens, query.sampling.max_new_tokens
+        room = limit - prompt_length
+        bound = "context length" if limit == self.config.context_length else "size of the KV pool"
+        if room < (wanted != 0):
+            cause = f"{query.field} has {prompt_length} tokens, which leaves no room: the {bound} is {limit}."
+            raise RequestError(cause, query.field)
+        if wanted is None or "max_new_tokens" not in query.sampling.model_fields_set:
+            return room if wanted is None else min(wanted, room)
+        if wanted > room:
+            raise RequestError(
+                f"The prompt's {prompt_length} tokens and {query.limit_field} of {wanted} exceed the {bound}, "
+                f"{limit}. Ask for at most {room}.",
+                query.limit_field,
+            )
+        return wanted

@@ -1,0 +1,73 @@
+"""Lets a thread or a task wait for the replies to its call."""
+
+import asyncio
+import threading
+from collections import deque
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator
+from contextlib import suppress
+
+from engine.errors import RequestError
+from engine.frontend.reply import Delta, Reply
+
+
+class Job:
+    """The replies to one call, for one reader. A reader that leaves early ends them."""
+
+    def __init__(self, replies: list[Reply], abort: Callable[[Reply], None]) -> None:
+        self.replies = replies
+        self._abort = abort
+        self._open = len(replies)
+        self._ready: deque[Reply] = deque()
+        self._notify: Callable[[], object] | None = None
+        """Set only while the reader waits."""
+        for index, reply in enumerate(replies):
+            reply.index, reply.wake = index, self._wake
+
+    def __iter__(self) -> Generator[tuple[Reply, Delta], None, None]:
+        event = threading.Event()
+        try:
+            while self._open:
+                event.clear()
+                self._notify = event.set
+                if not self._ready:
+                    event.wait()
+                yield from self._read()
+        finally:
+            self.abort()
+
+    async def __aiter__(self) -> AsyncGenerator[tuple[Reply, Delta], None]:
+        loop, event = asyncio.get_running_loop(), asyncio.Event()
+
+        def notify() -> None:
+            with suppress(RuntimeError):  # The loop has closed, so nobody is left to tell.
+                loop.call_soon_threadsafe(event.set)
+
+        try:
+            while self._open:
+                event.clear()
+                self._notify = notify
+                await (asyncio.sleep(0) if self._ready else event.wait())
+                for update in self._read():
+                    yield update
+        finally:
+            self.abort()
+
+    def abort(self) -> None:
+        for reply in self.replies:
+            if reply.ended_at is None:
+                self._abort(reply)
+
+    def _wake(self, reply: Reply) -> None:
+        self._ready.append(reply)
+        if notify := self._notify:
+            self._notify = None
+            notify()
+
+    def _read(self) -> Iterator[tuple[Reply, Delta]]:
+        for _ in range(len(self._ready)):
+            reply = self._ready.popleft()
+            if delta := reply.read():
+                if delta.finish and delta.finish.status:
+                    raise RequestError(delta.finish.message, status=delta.finish.status)
+                self._open -= delta.finish is not None
+                yield reply, delta

@@ -1,0 +1,164 @@
+"""What a caller may ask for, in SGLang's terms, with every limit that does not depend on the model."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, ClassVar, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError, model_validator
+
+from engine.errors import RequestError
+
+MAX_CHOICES = 64
+MAX_BATCH = 1024
+MAX_TOP_LOGPROBS = 20
+MAX_STOP_STRINGS = 32
+MAX_STOP_LENGTH = 256
+
+Count = Annotated[int, Field(ge=0, lt=2**31)]
+Name = Annotated[str, Field(max_length=256)]
+Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
+StopString = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
+TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
+
+
+class Body(BaseModel):
+    """Null stands for a field's default. Unknown fields are ignored."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+    unsupported: ClassVar[tuple[str, ...]] = ()
+    """Fields of the protocol that would change the answer and that we cannot honour."""
+    nullable: ClassVar[tuple[str, ...]] = ()
+    """Fields whose null means something other than the default."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _sift(cls, body: Any) -> Any:
+        if not isinstance(body, dict):
+            return body
+        for name in cls.unsupported:
+            if body.get(name):
+                raise RequestError(f"{name} is not supported. Leave it out.", name)
+        return {
+            name: value
+            for name, value in body.items()
+            if name not in cls.unsupported and (value is not None or name in cls.nullable)
+        }
+
+
+class CommonSampling(Body):
+    """The settings that both protocols spell alike. None takes the model's own default."""
+
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    temperature: float | None = Field(None, ge=0, le=1e6)
+    top_k: int | None = Field(None, ge=-1, lt=2**31)
+    top_p: float | None = Field(None, gt=0, le=1)
+    min_p: float | None = Field(None, ge=0, le=1)
+    repetition_penalty: float | None = Field(None, ge=1e-3, le=2)
+    frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    presence_penalty: float | None = Field(None, ge=-2, le=2)
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=1024)
+    stop: StopString | Annotated[list[StopString], Field(max_length=MAX_STOP_STRINGS)] = []
+    stop_token_ids: TokenIds = Field([], max_length=1024)
+    ignore_eos: bool = False
+    no_stop_trim: bool = False
+    skip_special_tokens: bool = True
+    json_schema: str | dict[str, Any] | None = None
+    regex: str | None = None
+    ebnf: str | None = None
+
+    @property
+    def stop_strings(self) -> list[str]:
+        return [stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop) if stop]
+
+
+class Sampling(CommonSampling):
+    model_config = ConfigDict(extra="forbid")
+    unsupported = ("stop_regex", "structural_tag", "custom_params")
+    nullable = ("max_new_tokens",)
+
+    max_new_tokens: Count | None = 128
+    """None is whatever the context has room for."""
+    min_new_tokens: Count = 0
+    sampling_seed: Seed | None = None
+    stream_interval: int = Field(1, ge=1)
+    spaces_between_special_tokens: bool = True
+    """Has no effect: SGLang's, too, only reaches tokenizers written in Python."""
+
+
+class Handling(Body):
+    """How a request is queued. Every generating route takes these."""
+
+    priority: int = Field(0, ge=-(2**63), lt=2**63)
+    """Higher goes first."""
+    deadline_ms: float | None = Field(None, gt=0, le=24 * 3600 * 1000)
+    """The time from arrival within which the reply must be complete."""
+    stream_key: Name | None = None
+    """Of the requests that share a key, one runs and only the newest waits."""
+
+
+Media = Any
+"""Where a picture or a video comes from."""
+
+
+class GenerateBody(Handling):
+    """The body of `/generate`. A list of prompts makes a batch."""
+
+    unsupported = (
+        "input_embeds",
+        "audio_data",
+        "lora_path",
+        "session_params",
+        "return_hidden_states",
+        "return_routed_experts",
+        "custom_logit_processor",
+        "token_ids_logprob",
+        "cache_salt",
+        "extra_key",
+        "mm_processor_kwargs",
+    )
+
+    text: str | Annotated[list[str], Field(max_length=MAX_BATCH)] | None = None
+    input_ids: TokenIds | Annotated[list[TokenIds], Field(max_length=MAX_BATCH, fail_fast=True)] | None = None
+    image_data: Media = None
+    video_data: Media = None
+    sampling_params: Sampling | Annotated[list[Sampling], Field(max_length=MAX_BATCH)] = Field(
+        default_factory=lambda: Sampling.model_validate({})
+    )
+    rid: Name | Annotated[list[Name], Field(max_length=MAX_BATCH)] | None = None
+    stream: bool = False
+    return_logprob: bool = False
+    logprob_start_len: int = Field(-1, ge=-1)
+    top_logprobs_num: TopLogprobs = 0
+    return_text_in_logprobs: bool = False
+    return_prompt_token_ids: bool = False
+
+
+B = TypeVar("B", bound=BaseModel)
+
+
+def parse(model: type[B], body: Mapping[str, Any]) -> B:
+    try:
+        return model.model_validate(body)
+    except ValidationError as error:
+        raise explain(error.errors(), body) from None
+
+
+def explain(errors: Sequence[Mapping[str, Any]], body: Any) -> RequestError:
+    """Names the field at fault. Of the forms that a field may take, the one that got furthest is the one meant."""
+    error = max(errors, key=lambda error: (len(_path(error, body)), not error["type"].endswith("_type")))
+    field = ".".join(_path(error, body)) or None
+    cause = error.get("ctx", {}).get("error")
+    if isinstance(cause, RequestError):
+        return RequestError(cause.cause, ".".join(filter(None, (field, cause.field))) or None, cause.status)
+    message = "There is no such field" if error["type"] == "extra_forbidden" else error["msg"]
+    return RequestError(f"{field or 'The body'}: {message}.", field)
+
+
+def _path(error: Mapping[str, Any], body: Any) -> list[str]:
+    """An error's location, without the names that pydantic gives to the members of a union."""
+    path = []
+    for step in error["loc"]:
+        if (isinstance(body, Mapping) and step in body) or (isinstance(body, list | tuple) and isinstance(step, int)):
+            body = body[step]
+            path.append(str(step))
+    return [*path, str(error["loc"][-1])] if error["type"] == "missing" and error["loc"] else path

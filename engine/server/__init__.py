@@ -1,0 +1,19 @@
+"""The HTTP server."""
+
+import socket
+from typing import TYPE_CHECKING
+
+from engine.server.config import ServerConfig, bind
+
+if TYPE_CHECKING:
+    from engine.api import Engine
+
+__all__ = ["ServerConfig", "bind", "serve"]
+
+
+def serve(engine: "Engine", config: ServerConfig, listener: socket.socket | None = None) -> None:
+    """Serves until SIGTERM or SIGINT, on the socket from `bind` if one is given. Raises if the engine fails."""
+    from engine.server.run import Server  # FastAPI loads only here, so that the command starts quickly.
+
+    with listener or bind(config) as bound:
+        Server(engine, config).serve_on(bound)

@@ -1,0 +1,89 @@
+"""Runs a call's queries and sends the outcome, whole or as server-sent events, for as long as the client stays."""
+
+import asyncio
+import json
+import logging
+from collections.abc import Iterable, Sequence
+from contextlib import aclosing
+from typing import Any, Protocol
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from engine.errors import RequestError
+from engine.frontend.job import Job
+from engine.frontend.query import Query
+from engine.frontend.reply import Delta, Reply
+from engine.server.errors import describe
+from engine.server.service import Service
+
+log = logging.getLogger(__name__)
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+_encode = json.JSONEncoder(separators=(",", ":")).encode
+
+
+class Call(Protocol):
+    """One request in some route's protocol."""
+
+    @property
+    def queries(self) -> Sequence[Query]: ...
+
+    def whole(self, replies: list[Reply]) -> Any: ...
+
+    def events(self, reply: Reply, delta: Delta) -> Iterable[Any]: ...
+
+    def last_events(self, replies: list[Reply]) -> Iterable[Any]: ...
+
+
+class Answer(Response):
+    def __init__(self, service: Service, call: Call) -> None:
+        super().__init__()
+        self._service, self._call = service, call
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._service.admit(self._call.queries):
+            # The body has been read, so the next message can only say that the connection is over.
+            left = asyncio.ensure_future(receive())
+            try:
+                # A thread cannot be cancelled, so the request keeps its place while it is prepared, wanted or not.
+                job = await self._service.engine.submit(self._call.queries)
+                left.add_done_callback(lambda _: job.abort())
+                if self._call.queries[0].stream:
+                    return await self._stream(job, send)
+                async for reply, delta in job:
+                    self._log(reply, delta)
+            finally:
+                left.cancel()
+        body = _encode(self._call.whole(job.replies))
+        await Response(body, media_type="application/json")(scope, receive, send)
+
+    async def _stream(self, job: Job, send: Send) -> None:
+        async def write(events: Iterable[Any]) -> None:
+            if body := "".join(f"data: {_encode(event)}\n\n" for event in events):
+                await send({"type": "http.response.body", "body": body.encode(), "more_body": True})
+
+        started = False
+        try:
+            async with aclosing(aiter(job)) as updates:
+                async for reply, delta in updates:
+                    self._log(reply, delta)
+                    # Headers wait for the first token, so that a request dropped from the queue gets a true status.
+                    if not started:
+                        started = True
+                        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+                    await write(self._call.events(reply, delta))
+            await write(self._call.last_events(job.replies))
+        except RequestError as error:
+            if not started:
+                raise
+            await write([{"error": describe(error)["error"]}])
+        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+
+    def _log(self, reply: Reply, delta: Delta) -> None:
+        if delta.finish and self._service.config.log_requests:
+            log.info("%r: %r -> %r (%s)", reply.request.id, reply.query.prompt, reply.total.text, delta.finish.reason)

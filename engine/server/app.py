@@ -1,0 +1,48 @@
+"""Puts the routes behind the guard, and gives every failure the same shape."""
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from engine.errors import RequestError
+from engine.frontend.schema import explain
+from engine.server.errors import error_response
+from engine.server.guard import Guard
+from engine.server.routes import router, version
+from engine.server.service import Service
+
+
+def create_app(service: Service) -> FastAPI:
+    # FastAPI's own documentation pages load scripts from the internet.
+    app = FastAPI(title="Outpost", version=version(), docs_url=None, redoc_url=None)
+    app.state.service = service
+    app.include_router(router)
+    app.add_middleware(Guard, config=service.config)
+
+    async def refuse(request: Request, raised: Exception) -> Response:
+        error = _translate(raised)
+        service.metrics.refused.labels(error.status).inc()
+        response = error_response(error)
+        if isinstance(raised, HTTPException):
+            response.headers.update(raised.headers or {})
+        return response
+
+    # After the handler for `Exception` has answered, the error is raised again and logged with its traceback.
+    for kind in (RequestError, RequestValidationError, HTTPException, Exception):
+        app.add_exception_handler(kind, refuse)
+    return app
+
+
+def _translate(error: Exception) -> RequestError:
+    if isinstance(error, RequestError):
+        return error
+    if isinstance(error, HTTPException):
+        return RequestError(error.detail, status=error.status_code)
+    if not isinstance(error, RequestValidationError):
+        return RequestError(f"The server met a bug ({type(error).__name__}). Its log has the details.", status=500)
+    first = error.errors()[0]
+    if first["loc"][0] != "body":
+        return RequestError(f"{first['loc'][-1]}: {first['msg']}.", first["loc"][-1])
+    if not isinstance(error.body, dict):
+        return RequestError("The body must be a JSON object, sent with 'Content-Type: application/json'.")
+    return explain([each | {"loc": each["loc"][1:]} for each in error.errors()], error.body)

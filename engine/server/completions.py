@@ -1,0 +1,131 @@
+"""`/v1/completions`, and what chat shares with it."""
+
+import time
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from engine.errors import RequestError
+from engine.frontend.native import Result, check_batch, split_prompts
+from engine.frontend.query import Query, new_id, read_grammar
+from engine.frontend.reply import Delta, Reply
+from engine.scheduling.request import TokenLogprob
+from engine.server.openai_schema import CompletionBody, OpenAIBody
+from engine.server.service import Service
+from engine.text.grammar import Grammar, json_grammar
+
+
+class OpenAICall(ABC):
+    queries: list[Query]
+
+    def __init__(self, service: Service, body: OpenAIBody, prefix: str, kind: str) -> None:
+        self.id = body.rid or f"{prefix}-{new_id()}"
+        self._options = body.stream_options
+        self._n = body.n
+        model = service.engine.config.served_model_name
+        self._head = {"id": self.id, "object": kind, "created": int(time.time()), "model": model}
+
+    @abstractmethod
+    def choice(self, reply: Reply, delta: Delta) -> Result | None:
+        """What a delta adds to its choice. A whole reply is one delta."""
+
+    def whole(self, replies: list[Reply]) -> Result:
+        choices = [self.choice(reply, reply.total) for reply in replies]
+        return self._head | {"choices": choices, "usage": _usage(replies, self._n)}
+
+    def events(self, reply: Reply, delta: Delta) -> Iterator[Result]:
+        if choice := self.choice(reply, delta):
+            usage = _usage([reply], 1) if self._options.continuous_usage_stats else None
+            yield self._head | {"choices": [choice], "usage": usage}
+
+    def last_events(self, replies: list[Reply]) -> Iterator[Result]:
+        if self._options.include_usage:
+            yield self._head | {"choices": [], "usage": _usage(replies, self._n)}
+
+
+def format_grammar(body: OpenAIBody) -> Grammar | None:
+    wanted = body.response_format
+    if wanted is None or wanted.type == "text":
+        return None
+    if wanted.type == "json_object":
+        return json_grammar({"type": "object"}, "response_format")
+    if wanted.json_schema is None:
+        raise RequestError("response_format.json_schema is missing.", "response_format.json_schema")
+    return json_grammar(wanted.json_schema.schema_, "response_format")
+
+
+def ending(reply: Reply, delta: Delta) -> Result:
+    finish = delta.finish
+    return {"index": reply.index, "finish_reason": finish and finish.reason, "matched_stop": finish and finish.matched}
+
+
+def _usage(replies: list[Reply], n: int) -> Result:
+    prompts = [reply.request for reply in replies[::n]]
+    prompt_tokens = sum(request.prompt_length for request in prompts)
+    completion_tokens = sum(len(reply.total.tokens) for reply in replies)
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": sum(request.cached_tokens for request in prompts)},
+    }
+
+
+class Completion(OpenAICall):
+    def __init__(self, service: Service, body: CompletionBody) -> None:
+        super().__init__(service, body, "cmpl", "text_completion")
+        if body.best_of not in (None, 1, body.n):
+            raise RequestError("best_of is not supported, unless it equals n.", "best_of")
+        self._body = body
+        self._tokenizer = service.engine.intake.need_tokenizer("prompt")
+        self._begun: set[int] = set()
+        self._offsets: defaultdict[int, int] = defaultdict(int)
+        prompts, _ = split_prompts(body.prompt)
+        check_batch(len(prompts) * body.n)
+        sampling = body.sampling(max_new_tokens=16 if body.max_tokens is None else body.max_tokens)
+        grammar = read_grammar(body, format_grammar(body))
+        self.queries = [
+            Query(
+                prompt,
+                sampling,
+                handling=body,
+                grammar=grammar,
+                id=self.id,
+                stream=body.stream,
+                logprobs=body.logprobs,
+                prompt_logprobs_from=0 if body.echo and body.logprobs is not None else None,
+                field="prompt",
+                limit_field="max_tokens",
+            )
+            for prompt in prompts
+        ]
+
+    def choice(self, reply: Reply, delta: Delta) -> Result:
+        text = delta.text
+        scored: list[tuple[int, TokenLogprob | None]] = [(each.token, each) for each in delta.logprobs]
+        if self._body.echo and reply.index not in self._begun:
+            self._begun.add(reply.index)
+            prompt = reply.query.prompt
+            text = (prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt)) + text
+            scored[:0] = [(reply.prompt[0], None), *((each.token, each) for each in reply.request.prompt_logprobs)]
+        logprobs = None if self._body.logprobs is None else self._logprobs(reply.index, scored)
+        return ending(reply, delta) | {"text": text, "logprobs": logprobs}
+
+    def _logprobs(self, index: int, scored: list[tuple[int, TokenLogprob | None]]) -> Result:
+        columns: dict[str, list[Any]] = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+        for token, score in scored:
+            columns["tokens"].append(self._spell(token))
+            columns["token_logprobs"].append(score and score.logprob)
+            columns["top_logprobs"].append(score and {self._spell(other): value for other, value in score.top})
+            columns["text_offset"].append(self._offsets[index])
+            # Every byte starts a character, except UTF-8's continuation bytes.
+            self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in self._tokenizer.token_bytes(token))
+        return columns
+
+    def _spell(self, token: int) -> str:
+        spelling = self._tokenizer.token_bytes(token)
+        try:
+            return spelling.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)

@@ -1,0 +1,62 @@
+"""Everything the server is told. Imports neither torch nor FastAPI."""
+
+import socket
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from engine.errors import OutpostError
+
+ToolCallParser = Literal["auto", "qwen", "qwen25", "hermes", "llama3", "mistral"]
+ReasoningParser = Literal["auto", "qwen3", "deepseek-r1"]
+
+_UNRESPONSIVE_PEER_MILLISECONDS = 120_000
+
+
+@dataclass(frozen=True)
+class ServerConfig:
+    host: str = "127.0.0.1"
+    port: int = 30000
+    api_key: str | None = field(default=None, repr=False)
+
+    chat_template: str | None = None
+    """A built-in name or a file. None is the model's own."""
+    tool_call_parser: ToolCallParser = "auto"
+    reasoning_parser: ReasoningParser = "auto"
+    incremental_streaming_output: bool = False
+
+    max_queued_requests: int = 1024
+    max_body_bytes: int = 64 * 2**20
+    watchdog_timeout: float = 300.0
+    """Seconds that one step may take."""
+    drain_timeout: float = 30.0
+    """Seconds that requests get to finish after SIGTERM."""
+    log_requests: bool = False
+    """Logs prompts and replies."""
+
+    settings: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    """The launch settings, for `/server_info` to show beside the engine's own."""
+    telemetry: Callable[[], Mapping[str, float | None]] | None = None
+    """Reads any of `power_watts`, `temperature_celsius`, `memory_used_bytes` and `memory_total_bytes`."""
+
+
+def bind(config: ServerConfig) -> socket.socket:
+    """Takes the address. Call it before loading a model, to learn at once that the port is in use."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(
+            config.host or None, config.port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
+        )[0]
+        # asyncio turns off Nagle's delay only on a socket that names TCP as its protocol.
+        listener = socket.socket(family, kind, protocol)
+        try:
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            if hasattr(socket, "TCP_USER_TIMEOUT"):  # Connections inherit it: a reader that never reads is cut off.
+                listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNRESPONSIVE_PEER_MILLISECONDS)
+            listener.bind(address)
+        except OSError:
+            listener.close()
+            raise
+    except (OSError, UnicodeError) as error:
+        fix = "Stop whatever uses that port, or choose another --host or --port."
+        raise OutpostError(f"Cannot listen on {config.host}:{config.port}: {error}", fix) from error
+    return listener

@@ -1,0 +1,129 @@
+"""The bodies of the OpenAI routes."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import ConfigDict, Field
+
+from engine.frontend.schema import (
+    MAX_BATCH,
+    Body,
+    CommonSampling,
+    Count,
+    Handling,
+    Name,
+    Sampling,
+    Seed,
+    TokenIds,
+    TopLogprobs,
+)
+
+MAX_MESSAGES = 4096
+MAX_PARTS = 1024
+MAX_TOOLS = 128
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class JsonSchema(Body):
+    schema_: dict[str, Any] = Field({"type": "object"}, alias="schema")
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+
+class OpenAIBody(CommonSampling, Handling):
+    unsupported = (
+        *Sampling.unsupported,
+        *("lora_path", "session_params", "return_hidden_states", "return_routed_experts", "custom_logit_processor"),
+        *("cache_salt", "extra_key", "suffix", "audio", "functions", "function_call", "web_search_options"),
+    )
+
+    model: str = ""
+    """Any name is taken: the server has one model."""
+    max_tokens: Count | None = None
+    min_tokens: Count = 0
+    seed: Seed | None = None
+    stream: bool = False
+    stream_options: StreamOptions = Field(default_factory=StreamOptions)
+    response_format: ResponseFormat | None = None
+    rid: Name | None = None
+
+    def sampling(self, **settings: Any) -> Sampling:
+        shared = {name: getattr(self, name) for name in CommonSampling.model_fields}
+        renamed = {"min_new_tokens": self.min_tokens, "sampling_seed": self.seed}
+        return Sampling.model_validate(shared | renamed | settings)
+
+
+class CompletionBody(OpenAIBody):
+    prompt: (
+        str
+        | TokenIds
+        | Annotated[list[str], Field(max_length=MAX_BATCH, fail_fast=True)]
+        | Annotated[list[TokenIds], Field(max_length=MAX_BATCH, fail_fast=True)]
+    )
+    echo: bool = False
+    logprobs: TopLogprobs | None = None
+    best_of: int | None = None
+
+
+class Link(Body):
+    url: str
+
+
+class Part(Body):
+    type: Literal["text", "refusal", "image_url", "video_url"]
+    text: str | None = None
+    refusal: str | None = None
+    image_url: Link | str | None = None
+    video_url: Link | str | None = None
+
+
+class FunctionCall(Body):
+    name: Name
+    arguments: str | dict[str, Any] = ""
+
+
+class PastCall(Body):
+    id: Name = ""
+    function: FunctionCall
+
+
+class ChatMessage(Body):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | Annotated[list[Part], Field(max_length=MAX_PARTS, fail_fast=True)] = ""
+    name: Name | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[PastCall] | None = Field(None, max_length=MAX_TOOLS)
+    tool_call_id: Name | None = None
+
+
+class Function(Body):
+    model_config = ConfigDict(extra="allow")
+
+    name: str = Field(min_length=1, max_length=256)
+    description: str | None = None
+    parameters: dict[str, Any] = Field({"type": "object", "properties": {}, "additionalProperties": False})
+
+
+class Tool(Body):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class ChatBody(OpenAIBody):
+    messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    max_completion_tokens: Count | None = None
+    logprobs: bool = False
+    top_logprobs: TopLogprobs = 0
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS)
+    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: dict[str, Any] = Field({})
+    continue_final_message: bool = False
+    separate_reasoning: bool = True
+    reasoning_effort: Name | None = None

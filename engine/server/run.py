@@ -1,0 +1,93 @@
+"""The server's life: it listens, watches the engine, and leaves in good order."""
+
+import asyncio
+import faulthandler
+import ipaddress
+import logging
+import os
+import socket
+import sys
+import time
+from types import FrameType
+
+import uvicorn
+
+from engine.api import Engine
+from engine.errors import OutpostError
+from engine.server.app import create_app
+from engine.server.config import ServerConfig
+from engine.server.service import Service
+
+log = logging.getLogger(__name__)
+
+_SAMPLE_SECONDS = 1.0
+_FAREWELL_SECONDS = 3
+"""How long the last responses get to reach their clients."""
+
+
+class Server(uvicorn.Server):
+    def __init__(self, engine: Engine, config: ServerConfig) -> None:
+        self.service = Service(engine, config)
+        self._drain_until: float | None = None
+        self._stuck = False
+        super().__init__(
+            uvicorn.Config(
+                create_app(self.service),
+                loop="asyncio",
+                ws="none",
+                lifespan="off",
+                log_config=None,
+                access_log=False,
+                server_header=False,
+                # Longer than clients keep an idle connection, or they would send requests into one that is closing.
+                timeout_keep_alive=75,
+                timeout_graceful_shutdown=_FAREWELL_SECONDS,
+            )
+        )
+
+    def serve_on(self, listener: socket.socket) -> None:
+        host, port = listener.getsockname()[:2]
+        if not (self.service.config.api_key or ipaddress.ip_address(host).is_loopback):
+            log.warning("Anyone who can reach %s may use this server. Set --api-key or OUTPOST_API_KEY.", host)
+        listener.listen(self.config.backlog)
+        name = self.service.engine.config.served_model_name
+        log.info("Serving %s at http://%s:%d", name, f"[{host}]" if ":" in host else host, port)
+        self.run([listener])
+        if self._stuck:
+            # A thread cannot be killed, and an orderly exit would wait for this one.
+            logging.shutdown()
+            os._exit(1)
+        if failure := self.service.engine.core.failure:
+            fix = "Start the server again. If it fails again, report this with the output of `toolkit env`."
+            raise OutpostError(f"The engine failed: {failure!r}", fix) from failure
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """The first signal starts the drain, and a second cuts it short."""
+        self._drain_until = time.monotonic() + (self.service.config.drain_timeout if self._drain_until is None else 0)
+        self.service.refusal = "The server is shutting down."
+
+    async def main_loop(self) -> None:
+        sampler = asyncio.create_task(self._sample())
+        try:
+            await super().main_loop()
+        finally:
+            sampler.cancel()
+
+    async def on_tick(self, counter: int) -> bool:
+        service = self.service
+        if service.engine.core.failure is not None:
+            service.refusal = "The engine failed. The server's log has the cause."
+        elif service.step_seconds > service.config.watchdog_timeout:
+            service.refusal = f"The engine is stuck: one step has taken over {service.config.watchdog_timeout:g} s."
+            log.critical("%s If steps are that slow here, raise --watchdog-timeout.", service.refusal)
+            faulthandler.dump_traceback(sys.__stderr__ or 2)
+            self._stuck = True
+        elif self._drain_until is None or (service.admitted and time.monotonic() < self._drain_until):
+            return await super().on_tick(counter)
+        service.engine.dispatcher.close(service.refusal or "")
+        return True
+
+    async def _sample(self) -> None:
+        while True:
+            await asyncio.to_thread(self.service.metrics.sample)
+            await asyncio.sleep(_SAMPLE_SECONDS)

@@ -1,0 +1,1 @@
+"""Text in and out: tokenizer, chat templates, detokenising, tools and grammars."""

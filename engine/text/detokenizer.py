@@ -1,0 +1,61 @@
+"""Turns tokens into text as they come, at a cost that does not grow with the reply."""
+
+from collections.abc import Sequence
+
+from engine.text.tokenizer import Tokenizer
+
+_PARTIAL = "\ufffd"
+_MAX_HELD_TOKENS = 32
+"""Bytes that have not made a character by now never will."""
+
+
+class Detokenizer:
+    """Unlike `tokenizers`' DecodeStream, this can be flushed and never raises on bytes that are not UTF-8."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int] = (), skip_special_tokens: bool = True) -> None:
+        self._tokenizer = tokenizer
+        self._skip = skip_special_tokens
+        # Whether a token starts with a space can depend on the one before it.
+        self._context = [] if _PARTIAL in tokenizer.decode(prompt[-1:]) else list(prompt[-1:])
+        self._held: list[int] = []
+
+    def push(self, tokens: list[int], last: bool = False) -> str:
+        """The text that these tokens complete. Part of a character is held until the rest comes, or `last`."""
+        overdue = len(self._held) >= _MAX_HELD_TOKENS
+        self._held += tokens
+        known = len(self._tokenizer.decode(self._context, self._skip))
+        text = self._tokenizer.decode(self._context + self._held, self._skip)[known:]
+        if text.endswith(_PARTIAL) and not (last or overdue):
+            return ""
+        if text:
+            self._context = self._held
+        self._held = []
+        return text
+
+
+class Scanner:
+    """Looks for any of some strings in text that comes in pieces, holding back what may be the start of one."""
+
+    def __init__(self, markers: Sequence[str]) -> None:
+        self._markers = markers
+        self._held = ""
+
+    def push(self, text: str, last: bool = False) -> tuple[str, str | None, str]:
+        """Text that is clear of markers, the marker that follows it if there is one, and the text after that."""
+        text, self._held = self._held + text, ""
+        # The marker that ends first wins, so the result does not depend on how the text was cut.
+        found = [(at + len(marker), at, marker) for marker in self._markers if (at := text.find(marker)) >= 0]
+        if found:
+            end, start, marker = min(found)
+            return text[:start], marker, text[end:]
+        if not last:
+            clear = min((_prefix_start(text, marker) for marker in self._markers), default=len(text))
+            text, self._held = text[:clear], text[clear:]
+        return text, None, ""
+
+
+def _prefix_start(text: str, marker: str) -> int:
+    at = text.find(marker[0], max(0, len(text) - len(marker)))
+    while at >= 0 and not marker.startswith(text[at:]):
+        at = text.find(marker[0], at + 1)
+    return len(text) if at < 0 else at

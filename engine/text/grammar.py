@@ -1,0 +1,124 @@
+"""Structured output: llguidance turns a schema, regex or grammar into a mask of the tokens that may come next."""
+
+import json
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from engine.errors import RequestError
+from engine.text import reasoning
+from engine.text.tokenizer import Tokenizer
+from engine.text.tools import ToolFormat
+
+MAX_GRAMMAR_CHARACTERS = 128 * 1024
+
+# Given free rein over white space, small models spend their whole reply on it.
+_JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+
+
+@dataclass(frozen=True)
+class Grammar:
+    kind: Literal["lark", "regex", "ebnf"]
+    text: str
+    field: str
+    """The part of the request that it came from."""
+    thought: Literal["no", "optional", "open"] = "no"
+    """Whether free text between reasoning tags comes first."""
+
+    def __post_init__(self) -> None:
+        if len(self.text) > MAX_GRAMMAR_CHARACTERS:
+            cause = (
+                f"{self.field} makes a grammar of {len(self.text)} characters; the limit is {MAX_GRAMMAR_CHARACTERS}."
+            )
+            raise RequestError(cause, self.field)
+
+
+def json_grammar(schema: Mapping[str, Any], field: str) -> Grammar:
+    return Grammar("lark", f"start: {_json_rule(schema)}", field)
+
+
+def calls_grammar(
+    parameters: Mapping[str, Mapping[str, Any]], form: ToolFormat, tokenizer: Tokenizer, several: bool
+) -> Grammar:
+    """Calls to the functions that `parameters` names, in the model's own format."""
+
+    def literal(pieces: tuple[str, ...]) -> str:
+        # llguidance never lets text stand for an added token.
+        ids = (tokenizer.token_id(piece) if piece[0] in "<[" and len(piece) > 1 else None for piece in pieces)
+        return " ".join(f"<[{i}]>" if i is not None else json.dumps(p) for i, p in zip(ids, pieces, strict=True))
+
+    more = f"({literal(form.between)} call)*" if several else ""
+    rules = [
+        f"start: {literal(form.opening)} call {more} {literal(form.closing)}",
+        "call: " + " | ".join(f"call_{index}" for index in range(len(parameters))),
+    ]
+    for index, (name, schema) in enumerate(parameters.items()):
+        head = f'{{"name": {json.dumps(name)}, "{form.arguments_key}": '
+        rules.append(f'call_{index}: {json.dumps(head)} arguments_{index} "}}"')
+        # A function that declares no properties takes none.
+        closed = {} if schema.keys() - {"type", "description", "title"} else {"additionalProperties": False}
+        rules.append(f"arguments_{index}: {_json_rule({'type': 'object', **closed, **schema})}")
+    return Grammar("lark", "\n".join(rules), "tools")
+
+
+def _json_rule(schema: Mapping[str, Any]) -> str:
+    return "%json " + json.dumps({**schema, "x-guidance": _JSON_OPTIONS})
+
+
+class Matcher:
+    """One reply's place in its grammar. It is the request's `Constraint`."""
+
+    def __init__(self, matcher: Any, compiler: "Compiler", grammar: Grammar) -> None:
+        self._matcher, self._compiler, self._field = matcher, compiler, grammar.field
+        self._thought = grammar.thought if compiler.thought_tags else "no"
+
+    def mask(self) -> bytes:
+        if self._thought == "open":
+            return self._compiler.unending
+        mask: bytes = self._matcher.compute_bitmask()
+        if self._matcher.is_error():  # It would allow just the end token, and pass off half a reply as whole.
+            raise RequestError(f"{self._field} cannot be followed: {self._matcher.get_error()[:500]}", self._field)
+        if self._thought == "no":
+            return mask
+        allowed, tag = bytearray(mask), self._compiler.thought_tags[0]
+        allowed[tag // 8] |= 1 << tag % 8
+        return bytes(allowed)
+
+    def advance(self, token: int) -> None:
+        if self._thought == "open":
+            self._thought = "no" if token == self._compiler.thought_tags[1] else "open"
+        elif self._thought == "optional" and token == self._compiler.thought_tags[0]:
+            self._thought = "open"
+        else:
+            self._thought = "no"
+            self._matcher.consume_token(token)
+
+
+class Compiler:
+    """Indexes the whole vocabulary, which takes time and memory: make one only when a grammar is asked for."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_tokens: Collection[int]) -> None:
+        import llguidance
+
+        self._vocabulary = llguidance.LLTokenizer(
+            tokenizer.backend.to_str(), max(vocab_size, tokenizer.backend.get_vocab_size()), sorted(end_tokens)
+        )
+        tags = [tag for name in (reasoning.OPEN, reasoning.CLOSE) if (tag := tokenizer.token_id(name)) is not None]
+        self.thought_tags = tags if len(tags) == 2 else []
+        allowed = (1 << vocab_size) - 1 - sum(1 << token for token in end_tokens)
+        self.unending = allowed.to_bytes((vocab_size + 31) // 32 * 4, "little")
+
+    def compile(self, grammar: Grammar, copies: int) -> list[Matcher]:
+        import llguidance
+
+        limits = llguidance.LLParserLimits(verbose_errors=False)
+        try:
+            source = llguidance.grammar_from(grammar.kind, grammar.text)
+            matcher = llguidance.LLMatcher(self._vocabulary, source, log_level=0, limits=limits)
+            matcher.compute_bitmask()  # Some faults show only now.
+            error = matcher.get_error()
+        except ValueError as raised:
+            error = str(raised)
+        if error:
+            raise RequestError(f"{grammar.field} cannot be compiled: {error.strip()[:500]}", grammar.field)
+        return [Matcher(matcher.deep_copy(), self, grammar) for _ in range(copies)]

@@ -1,0 +1,116 @@
+"""Chat templates, rendered as transformers renders them."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from engine.errors import OutpostError, RequestError
+from engine.text.tokenizer import Tokenizer, read_optional
+
+Message = dict[str, Any]
+"""Its content is a list of parts: {"type": "text", "text": ...}, {"type": "image"} or {"type": "video"}."""
+
+_CHATML = """\
+{%- if default_system and messages[0].role != 'system' %}
+{{- '<|im_start|>system\n' + default_system + '<|im_end|>\n' }}
+{%- endif %}
+{%- for message in messages %}
+{{- '<|im_start|>' + message.role + '\n' }}
+{%- for part in message.content %}
+{{- part.text if part.type == 'text' else '<|vision_start|><|' + part.type + '_pad|><|vision_end|>' }}
+{%- endfor %}
+{{- '<|im_end|>\n' }}
+{%- endfor %}
+{{- '<|im_start|>assistant\n' if add_generation_prompt }}"""
+BUILT_IN = {"chatml": _CHATML, "qwen2-vl": "{% set default_system = 'You are a helpful assistant.' %}" + _CHATML}
+
+_GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
+_RESERVED = ("messages", "tools", "add_generation_prompt")
+
+
+def load_template(tokenizer: Tokenizer, choice: str | None = None) -> "ChatTemplate | None":
+    """The template that `choice` names (built in, or a file), else the model's own if it has one."""
+    own_file = tokenizer.folder / "chat_template.jinja"
+    source: Any
+    if choice in BUILT_IN:
+        source = BUILT_IN[choice]
+    elif choice or own_file.exists():
+        path = Path(choice or own_file).expanduser()
+        try:
+            source = path.read_text(encoding="utf-8-sig")
+        except (OSError, ValueError) as error:
+            fix = f"Give --chat-template a Jinja file, or one of: {', '.join(BUILT_IN)}."
+            raise OutpostError(f"Cannot read the chat template {path}: {error}", fix) from error
+        if path.suffix == ".json":
+            source = read_optional(path).get("chat_template")
+            if not source:
+                raise OutpostError(f"{path} has no chat_template key.", "Give --chat-template a Jinja file.")
+    else:
+        # A vision model's processor has its own template, which is the one that knows about pictures.
+        source = (tokenizer.config | read_optional(tokenizer.folder / "chat_template.json")).get("chat_template")
+    if isinstance(source, list):
+        source = {entry["name"]: entry["template"] for entry in source}.get("default")
+    return ChatTemplate(source, tokenizer.named_tokens) if source else None
+
+
+class ChatTemplate:
+    def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
+        self.source = source
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
+        environment.globals |= named_tokens
+        try:
+            # The `generation` tag only marks text for training; `with` is a block that does nothing either.
+            self._template = environment.from_string(_GENERATION_TAG.sub(r"\1\2with\3", source))
+        except jinja2.TemplateSyntaxError as error:
+            cause = f"The chat template has an error on line {error.lineno}: {error}"
+            raise OutpostError(cause, "Correct it, or name another with --chat-template.") from error
+        self._takes_strings = self._shows_a_string()
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        add_generation_prompt: bool = True,
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
+        for name in _RESERVED:
+            if name in (variables or {}):
+                raise RequestError(f"chat_template_kwargs may not set {name}.", "chat_template_kwargs")
+        given = zip(_RESERVED, ([self._shape(each) for each in messages], tools, add_generation_prompt), strict=True)
+        try:
+            return self._template.render({**(variables or {}), **dict(given)})
+        except Exception as error:  # A template is a program, and the caller's messages can make it raise anything.
+            raise RequestError(f"The model's chat template refused the messages: {error}", "messages") from error
+
+    def _shape(self, message: Message) -> Message:
+        parts = message["content"]
+        if any(part["type"] != "text" for part in parts):
+            return message
+        text = "".join(part["text"] for part in parts)
+        return message | {"content": text if self._takes_strings else [{"type": "text", "text": text}]}
+
+    def _shows_a_string(self) -> bool:
+        """Most templates want text as a string. Those that want a list of parts drop a string, or fail on it."""
+        try:
+            return "probe text" in self._template.render(messages=[{"role": "user", "content": "probe text"}])
+        except (jinja2.TemplateError, TypeError):
+            return "['text']" not in self.source and ".text" not in self.source
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes HTML."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)

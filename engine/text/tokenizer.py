@@ -1,0 +1,82 @@
+"""A checkpoint's tokenizer. It is read with `tokenizers` alone, since importing transformers takes seconds."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from engine.errors import OutpostError
+from engine.models.spec import read_json
+
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+# Byte-level vocabularies write a printable byte as itself, and number the others from U+0100.
+_UNPRINTABLE = [*range(33), *range(127, 161), 173]
+_BYTES = {chr(256 + _UNPRINTABLE.index(byte) if byte in _UNPRINTABLE else byte): byte for byte in range(256)}
+
+
+def read_optional(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
+
+
+class Tokenizer:
+    def __init__(self, folder: str | Path) -> None:
+        self.folder = Path(folder)
+        self.config = read_optional(self.folder / "tokenizer_config.json")
+        self.backend = _load(self.folder)
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        # Some checkpoints list their added tokens only in the config.
+        for _, token in sorted((int(key), token) for key, token in self.config.get("added_tokens_decoder", {}).items()):
+            if self.backend.token_to_id(token["content"]) is None:
+                flags = {flag: token[flag] for flag in _TOKEN_FLAGS if flag in token}
+                self.backend.add_tokens([tokenizers.AddedToken(token["content"], **flags)])
+        self.special_tokens = {
+            each.content for each in self.backend.get_added_tokens_decoder().values() if each.special
+        }
+        self.named_tokens: dict[str, str] = {
+            name: token["content"] if isinstance(token, dict) else token
+            for name, token in (read_optional(self.folder / "special_tokens_map.json") | self.config).items()
+            if name.endswith("_token") and isinstance(token, str | dict)
+        }
+        """Such as `bos_token` and `eos_token`, which chat templates use."""
+
+    def token_id(self, token: str) -> int | None:
+        found: int | None = self.backend.token_to_id(token)
+        return found
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        # Only the batch form lets go of the GIL, which the engine thread needs meanwhile.
+        ids: list[int] = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return ids
+
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+        text: str = self.backend.decode(ids, skip_special_tokens)
+        return text
+
+    def token_bytes(self, token: int) -> bytes:
+        """What one token adds to a text, which may be part of a character."""
+        text, piece = self.decode([token]), self.backend.id_to_token(token) or ""
+        if "\ufffd" not in text:
+            return (" " + text if piece.startswith("\u2581") and len(text) < len(piece) else text).encode()
+        if byte := re.fullmatch("<0x([0-9A-F]{2})>", piece):
+            return bytes.fromhex(byte[1])
+        return bytes(_BYTES[char] for char in piece) if _BYTES.keys() >= set(piece) else text.encode()
+
+
+def _load(folder: Path) -> Any:
+    path = folder / "tokenizer.json"
+    fix = "Download the model again, or pass token ids with --skip-tokenizer-init."
+    if not path.exists() and not any((folder / name).exists() for name in ("vocab.json", "tokenizer.model")):
+        raise OutpostError(f"{folder} holds no tokenizer.", fix)
+    try:
+        if path.exists():
+            return tokenizers.Tokenizer.from_file(str(path))
+        from transformers import AutoTokenizer
+
+        converted: Any = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+        return converted.backend_tokenizer
+    except Exception as error:  # `tokenizers` raises nothing narrower.
+        raise OutpostError(f"Cannot read the tokenizer in {folder}: {error}", fix) from error
