@@ -1,0 +1,75 @@
+"""What would fit, when a plan does not. Every remedy is planned in turn, so that none is a guess."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from engine.errors import OutpostError
+from toolkit.plan import Plan, replan
+from toolkit.recipe import builtin_recipes
+from toolkit.schema import MIB, format_size
+from toolkit.settings import Settings, flag
+
+SMALL_STEPS = {"chunked_prefill_size": 128, "max_running_requests": 2}
+INT4_BYTES_PER_WEIGHT = 0.63
+"""With its scales, and the embedding at 8 bits."""
+USEFUL_TOKENS = 256
+
+
+def refusal(plan: Plan) -> OutpostError:
+    parts = " + ".join(f"{name} {format_size(size)}" for name, size in plan.parts.items() if size)
+    return OutpostError(
+        " ".join(
+            [
+                f"{plan.target.settings.model_path} does not fit: {parts} = {format_size(plan.peak)},",
+                f"and the budget is {format_size(plan.budget.limit)} ({plan.budget.basis}).",
+                *plan.notes,
+            ]
+        ),
+        " Or: ".join(what_would_fit(plan)),
+    )
+
+
+def what_would_fit(plan: Plan) -> list[str]:
+    changes = _fitting_changes(plan)
+    advice = [f"Pass {' '.join(f'{flag(name)} {value}' for name, value in change.items())}." for change in changes]
+    if not changes:
+        spare = plan.budget.limit - (plan.peak - plan.sizes.weights)
+        if (billions := spare / INT4_BYTES_PER_WEIGHT / 1e9) >= 0.1:
+            advice.append(f"Choose a model of up to about {billions:.1f} billion parameters, with --quantization int4.")
+        advice += _larger_board(plan)
+    return advice or ["Stop other programs to free memory, or use a larger machine."]
+
+
+def _fitting_changes(plan: Plan) -> list[dict[str, Any]]:
+    settings, budget = plan.target.settings, plan.budget
+    changes: list[dict[str, Any]] = []
+    if plan.room >= USEFUL_TOKENS:
+        changes.append({"context_length": plan.room})
+    if settings.memory:
+        changes.append({"memory": f"{math.ceil(plan.peak / MIB)}MiB"})
+    if plan.peak <= budget.limit:
+        free = budget.available - budget.host_overhead - budget.gpu_overhead
+        share = math.ceil(100 * (plan.parts["weights"] + plan.parts["kv"]) / free) / 100
+        changes.append({"mem_fraction_static": min(share, 1.0)})
+    if plan.config.dtype == "float32":
+        changes.append({"dtype": "bfloat16"})
+    changes += [SMALL_STEPS, {"quantization": "int8"}, {"quantization": "int4"}]
+
+    def fits(change: dict[str, Any]) -> bool:
+        return replan(plan, **Settings(**change).given()).fits
+
+    return list(filter(fits, changes)) or list(filter(fits, [{"quantization": "int4", **SMALL_STEPS}]))
+
+
+def _larger_board(plan: Plan) -> list[str]:
+    """The smallest that holds the model, of this recipe's kind before any other."""
+    own = plan.target.recipe
+    boards = [(recipe, name) for recipe in (own, *builtin_recipes()) for name in recipe.boards]
+    boards.sort(key=lambda pair: (pair[0] is not own, pair[0].boards[pair[1]].memory))
+    for recipe, name in boards:
+        target = replace(plan.target, recipe=recipe, board_name=name, on_board=False)
+        for quantization in dict.fromkeys((plan.config.quantization, "int4")):
+            if replan(plan, target, quantization=quantization, memory=None, mem_fraction_static=None).fits:
+                return [f"Use a larger board: it fits {name} with --quantization {quantization}."]
+    return []

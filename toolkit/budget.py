@@ -1,0 +1,75 @@
+"""How many bytes the process may use, and how many of them go before any model is loaded."""
+
+from dataclasses import dataclass
+
+from engine.errors import OutpostError
+from toolkit.schema import MIB, UsageError, format_size
+from toolkit.target import Target
+
+BYTES_PER_SM = 2 * MIB
+"""A CUDA context keeps a stack for every thread that the GPU can hold."""
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Counts system and GPU memory together if they are unified, and else the GPU's alone."""
+
+    unified: bool
+    available: int
+    ceiling: int
+    """What is available, less the recipe's reserve."""
+    limit: int
+    basis: str
+    host_overhead: int
+    gpu_overhead: int
+
+
+def make_budget(target: Target) -> Budget:
+    memory, asked = target.recipe.memory, target.settings.memory
+    available, basis = _available(target)
+    ceiling = max(available - memory.reserve, 0)
+    basis = f"{format_size(available)} {basis}, less a reserve of {format_size(memory.reserve)}"
+    if asked is not None:
+        basis = "--memory" if asked <= ceiling else f"{basis}; that is less than --memory"
+    gpu_overhead = memory.gpu_overhead + BYTES_PER_SM * multiprocessors(target)
+    return Budget(
+        unified=target.unified,
+        available=available,
+        ceiling=ceiling,
+        limit=min(ceiling, asked or ceiling),
+        basis=basis,
+        host_overhead=memory.host_overhead if target.unified else 0,
+        gpu_overhead=gpu_overhead if target.recipe.device == "cuda" else 0,
+    )
+
+
+def multiprocessors(target: Target) -> int:
+    gpu = target.machine.gpu
+    if target.on_board and gpu and gpu.sms:
+        return gpu.sms
+    return target.board.sms if target.board else max((board.sms for board in target.recipe.boards.values()), default=0)
+
+
+def _available(target: Target) -> tuple[int, str]:
+    recipe, board, machine = target.recipe, target.board, target.machine
+    if board and not target.on_board:
+        return board.memory - board.system_memory, f"assumed free on {target.board_name}"
+    gpu = machine.gpu if recipe.device == "cuda" else None
+    if recipe.device == "cuda" and gpu is None:
+        if target.settings.memory:
+            return target.settings.memory + recipe.memory.reserve, "assumed free"
+        boards = f"--board ({', '.join(recipe.boards)}) or " if recipe.boards else ""
+        raise UsageError(f"There is no GPU here to size the recipe {recipe.name} by.", f"Pass {boards}--memory.")
+    limits = []
+    # On unified memory CUDA's free figure counts the page cache as used, so it is never asked.
+    if (
+        gpu
+        and not gpu.integrated
+        and (free := gpu.total_bytes if gpu.free_bytes is None else gpu.free_bytes) is not None
+    ):
+        limits.append((free, "free on the GPU"))
+    if (target.unified or not limits) and machine.memory.available_bytes is not None:
+        limits.append((machine.memory.available_bytes, "available"))
+    if not limits:
+        raise OutpostError("/proc/meminfo does not say how much memory there is.", "Mount /proc, or pass --board.")
+    return min(limits)

@@ -1,0 +1,30 @@
+"""The list of commands."""
+
+from typing import Annotated
+
+import typer
+
+import toolkit
+from toolkit.cli import build, env, plan, recipes, serve, setup
+from toolkit.cli.options import command
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command("serve")(command(serve.serve))
+app.command("build")(command(build.build))
+app.command("env")(command(env.env))
+app.command("plan")(command(plan.plan))
+app.command("recipes")(command(recipes.recipes))
+app.command("setup")(command(setup.setup))
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"outpost-toolkit {toolkit.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def root(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
+    """Serve language and vision-language models on Jetson and other NVIDIA devices."""

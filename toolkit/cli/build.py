@@ -1,0 +1,52 @@
+import re
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from engine.ops.cuda.pack import format_version
+from toolkit.build import build_pack, check_output, export_pack, pack_spec, wanted_pack
+from toolkit.cli.options import Json, Only
+from toolkit.cli.output import print_json
+from toolkit.recipe import parse_architecture, parse_cuda
+from toolkit.schema import UsageError
+from toolkit.settings import Settings
+from toolkit.target import choose_target
+
+
+def build(
+    settings: Annotated[Settings, Only(("recipe",))],
+    arch: Annotated[str | None, typer.Option(help="Architectures, such as 87,89. Default: the recipe's.")] = None,
+    cuda: Annotated[str | None, typer.Option(help="The CUDA release to build with. Default: the recipe's.")] = None,
+    output: Annotated[Path | None, typer.Option(help="Copy the pack from the cache to this folder.")] = None,
+    compiler: Annotated[
+        Literal["auto", "nvcc", "nvrtc"], typer.Option(help="auto takes nvcc if it is of the right release.")
+    ] = "auto",
+    as_json: Json = False,
+) -> None:
+    """Compile the kernels for a recipe. Needs neither a GPU nor a CUDA toolkit."""
+    try:
+        architectures = [] if arch is None else [parse_architecture(name) for name in re.split(r"[,; ]+", arch.strip())]
+        cuda = cuda and parse_cuda(cuda)
+    except ValueError as error:
+        given = " ".join(f"--{name} {value!r}" for name, value in (("arch", arch), ("cuda", cuda)) if value is not None)
+        raise UsageError(f"Cannot build with {given}.", f"{error}.") from None
+    if output:
+        check_output(output)
+    # A named recipe gives the same pack on every machine, whatever this one's driver is.
+    target = choose_target(settings, for_driver=not settings.recipe)
+    as_served = not (settings.recipe or architectures or cuda)
+    pack = build_pack(wanted_pack(target) if as_served else pack_spec(target, architectures, cuda), compiler)
+    if output:
+        pack = export_pack(pack, output.absolute())
+    if as_json:
+        print_json(
+            {
+                "path": pack.folder,
+                "cuda": format_version(pack.cuda),
+                "compiler": pack.compiler,
+                "architectures": pack.architectures,
+            }
+        )
+    else:
+        print(pack.folder)

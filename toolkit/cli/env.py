@@ -1,0 +1,105 @@
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from toolkit.cli.options import Json, Model, Only
+from toolkit.cli.output import print_json, table
+from toolkit.cli.plan import Sysroot
+from toolkit.host.source import Source
+from toolkit.report import make_report
+from toolkit.schema import UsageError, format_size
+from toolkit.settings import Settings
+
+FLAGS = Only(("model_path", "recipe", "board", "revision", "download_dir", "kernel_pack", "dtype", "sm_count"))
+
+
+def env(
+    settings: Annotated[Settings, FLAGS],
+    model: Model = None,
+    check: Annotated[bool, typer.Option("--check", help="Prove it: run every op and a small model.")] = False,
+    save: Annotated[Path | None, typer.Option(help="Write what was read to this new folder.")] = None,
+    sysroot: Sysroot = None,
+    as_json: Json = False,
+) -> None:
+    """Report on this machine, with a fix for each problem. With --check, MODEL's processor is loaded too."""
+    if check and sysroot:
+        raise UsageError("A saved tree cannot be checked by running.", "Leave out --check or --sysroot.")
+    if model and not check:
+        raise UsageError("A model is only looked at by the check.", "Add --check.")
+    source = Source(sysroot)
+    report = make_report(settings if check else settings.model_copy(update={"model_path": None}), source, check)
+    if save:
+        source.save(save)
+    errors = [problem for problem in report["problems"] if problem["severity"] == "error"]
+    if as_json:
+        print_json(report | ({"check_passed": not errors} if check else {}))
+    else:
+        print(table(_rows(report)))
+        for problem in report["problems"]:
+            print(f"\n{problem['severity'].capitalize()}: {problem['message']}\nFix: {problem['fix']}")
+        if not errors:
+            print("\nThe check passed." if check else "\nNo errors found. To prove it by running: toolkit env --check")
+    if check and errors:
+        sys.stdout.flush()
+        print(f"\nThe check failed: {errors[0]['message']}\nFix: {errors[0]['fix']}", file=sys.stderr)
+        raise typer.Exit(1)
+
+
+def _rows(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    memory, mode, pack, containers = (report[key] for key in ("memory", "power_mode", "kernel_pack", "containers"))
+    yield "outpost", report["version"]
+    yield "system", _join(*report["system"].values())
+    yield "board", _join(report["board"], report["model"], _form("module {}", report["module"]))
+    jetpack = _form("{} (a guess)" if report["jetpack_guessed"] else "{}", report["jetpack"])
+    yield "jetpack", _join(jetpack, _form("L4T {}", report["l4t"]))
+    for gpu in report["gpus"]:
+        sizes = _size(gpu["total_bytes"], ""), _size(gpu["free_bytes"], " free")
+        yield "gpu", _join(gpu["name"], f"capability {gpu['compute_capability']}", _form("{} SMs", gpu["sms"]), *sizes)
+    yield "gpu", "" if report["gpus"] else "none"
+    yield "driver", _join(report["driver"]["version"], _form("CUDA {}", report["driver"]["cuda"]))
+    yield "power mode", f"{mode['name'] or 'unnamed'} ({mode['id']})" if mode else ""
+    yield "gpu clock", _join(*(f"{name[:3]} {mhz} MHz" for name, mhz in report["gpu_clock"].items()))
+    yield "temperature", _join(*(f"{zone} {value:.0f} C" for zone, value in report["temperatures_celsius"].items()))
+    rails = (f"{rail} {watts:.1f} W" for rail, watts in report["rails_watts"].items())
+    yield "power", _join(_form("{:.1f} W in all", report["power_watts"]), *rails)
+    sizes = _size(memory["total_bytes"], ""), _size(memory["available_bytes"], " available")
+    limit, swap = (
+        _size(memory["cgroup_limit_bytes"], " cgroup limit"),
+        _size(memory["swap_bytes"], " swap, not counted"),
+    )
+    yield "memory", _join(*sizes, limit, swap, "shared with the GPU" if memory["unified"] else "")
+    stats = report["jetson_stats"] or {}
+    yield "jetson-stats", stats.get("error") or _pairs(stats.get("hardware", {}) | stats.get("stats", {}))
+    features = (name.replace("_", " ") for name, present in containers.items() if present is True)
+    yield "containers", _join(_pairs(containers.get("engines", {})), *features)
+    yield "python", _join(report["python"], _form("torch built for CUDA {}", report["torch_cuda"]))
+    yield "packages", _pairs(report["packages"])
+    yield "recipe", f"{report['recipe']}: {report['recipe_reason']}" if report["recipe"] else "none fits"
+    yield (
+        "kernel pack",
+        _join(f"SM{', SM'.join(pack['architectures'])}", pack["compiler"], pack["path"]) if pack else "",
+    )
+    for backend in dict.fromkeys(report["backends"].values()):
+        yield "back end", f"{backend}: {_join(*(op for op, name in report['backends'].items() if name == backend))}"
+    for backend, reason in report["lost_backends"].items():
+        yield "not used", f"{backend}: {' '.join(reason.splitlines())}"
+    yield "passed", _join(*report["passed"])
+
+
+def _join(*parts: object) -> str:
+    return ", ".join(str(part) for part in parts if part)
+
+
+def _pairs(values: dict[str, Any]) -> str:
+    return _join(*(f"{name} {value}" for name, value in values.items()))
+
+
+def _form(template: str, value: object) -> str:
+    return template.format(value) if value else ""
+
+
+def _size(size: int | None, label: str) -> str:
+    return format_size(size) + label if size else ""

@@ -1,0 +1,86 @@
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from engine import server
+from engine.models.spec import read_spec
+from toolkit.advice import refusal
+from toolkit.build import find_pack, wanted_pack
+from toolkit.cli.options import Json, Model
+from toolkit.cli.output import print_json, table
+from toolkit.cli.plan import describe
+from toolkit.host.telemetry import read_vitals
+from toolkit.launch import model_source, plan_model, runnable, start
+from toolkit.plan import Plan, make_plan
+from toolkit.schema import UsageError
+from toolkit.settings import Settings
+from toolkit.target import Target, choose_target
+
+
+def serve(
+    settings: Settings,
+    model: Model = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show what would run. Starts and needs nothing.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Serve a model over OpenAI's and SGLang's protocols."""
+    if as_json and not dry_run:
+        raise UsageError("A running server prints no report.", "Add --dry-run, or leave out --json.")
+    target = choose_target(settings)
+    if dry_run:
+        _rehearse(target, as_json)
+        return
+    target = runnable(target)
+    config = server.ServerConfig(
+        **target.settings.fields_of(server.ServerConfig),
+        settings=target.settings.printable() | {"recipe": target.recipe.name, "board": target.board_name},
+        telemetry=read_vitals,
+    )
+    with server.bind(config) as listener:
+        print(f"Recipe {target.recipe.name}: {target.reason}.", file=sys.stderr)
+        plan = plan_model(target)
+        print(describe(plan), file=sys.stderr)
+        with start(plan) as engine:
+            server.serve(engine, config, listener)
+
+
+def _rehearse(target: Target, as_json: bool) -> None:
+    plan, unplanned = _offline_plan(target)
+    kernels = _kernels(target)
+    report: dict[str, Any] = {
+        "recipe": target.recipe.name,
+        "board": target.board_name,
+        "backends": target.recipe.backends,
+        "kernel_pack": kernels,
+        "settings": target.settings.printable(),
+        "plan": plan.as_json() if plan else None,
+    }
+    if as_json:
+        print_json(report)
+    else:
+        rows = [("recipe", f"{target.recipe.name}: {target.reason}"), ("board", target.board_name or "")]
+        rows += [("backends", ", ".join(target.recipe.backends)), ("kernels", kernels or "")]
+        rows += [(name, str(value)) for name, value in report["settings"].items() if name not in ("recipe", "board")]
+        print(table(rows), describe(plan) if plan else f"No memory plan: {unplanned}", sep="\n\n")
+    if plan and not plan.fits:
+        print(f"Error: {refusal(plan)}", file=sys.stderr)
+        raise typer.Exit(1)
+
+
+def _offline_plan(target: Target) -> tuple[Plan | None, str]:
+    folder = model_source(target).cached()
+    if folder is None:
+        return None, "the model's config has not been downloaded. `toolkit plan` fetches it."
+    if target.recipe.device == "cuda" and not (target.machine.gpu or target.board or target.settings.memory):
+        return None, "there is no GPU here. Pass --board or --memory."
+    return make_plan(target, read_spec(folder), folder), ""
+
+
+def _kernels(target: Target) -> str | None:
+    recipe = target.recipe
+    if target.settings.kernel_pack and (pack := find_pack(target)):
+        return str(pack.folder)
+    if "cuda" not in recipe.backends or not (recipe.architectures or target.machine.gpu):
+        return None
+    return f"from the cache, or else `{wanted_pack(target).command}`"

@@ -1,0 +1,1 @@
+"""What this machine is: board, GPU, memory, software and telemetry. Nothing here imports torch."""

@@ -1,0 +1,121 @@
+"""Judges the installed torch against the recipe, and installs the right one."""
+
+import os
+import shlex
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.version import InvalidVersion, Version
+
+from engine.errors import OutpostError
+from engine.ops.cuda.pack import format_version, parse_version
+from toolkit.host.software import TorchBuild, installed_torch, installed_version
+from toolkit.host.source import run_tool
+from toolkit.paths import cache_root, python_command
+from toolkit.schema import UsageError, nearest
+from toolkit.target import Target
+
+OLDEST_TORCH = (2, 8)
+CONSTRAINTS = "outpost-constraints.txt"
+
+
+@dataclass(frozen=True)
+class Setup:
+    constraints_file: Path
+    constraints: tuple[str, ...]
+    steps: tuple[tuple[list[str], ...], ...]
+    """Each step lists commands to try in turn, until one succeeds."""
+
+    def as_shell(self) -> list[str]:
+        write = f"printf '%s\\n' {shlex.join(self.constraints)} > {shlex.quote(str(self.constraints_file))}"
+        return [write, *(" || ".join(map(shlex.join, step)) for step in self.steps)]
+
+
+def setup_command(target: Target) -> str:
+    return "toolkit setup" + (f" --recipe {shlex.quote(target.settings.recipe)}" if target.settings.recipe else "")
+
+
+def torch_problem(target: Target, torch: TorchBuild | None) -> OutpostError | None:
+    recipe, driver, fix = target.recipe, target.machine.driver.cuda, setup_command(target)
+    if torch is None:
+        return OutpostError("torch is not installed.", fix)
+    try:
+        if Version(torch.version).release < OLDEST_TORCH:
+            return OutpostError(f"torch {torch.version} is older than {format_version(OLDEST_TORCH)}.", fix)
+    except InvalidVersion:
+        return OutpostError(f"torch has the unreadable version {torch.version!r}.", fix)
+    if recipe.device == "cpu" or recipe.cuda is None:
+        return None
+    if torch.cuda is None:
+        return OutpostError(f"torch {torch.version} was built without CUDA, so it cannot use the GPU.", fix)
+    built, expected = parse_version(torch.cuda)[0], driver or parse_version(recipe.cuda)
+    # A desktop driver runs builds for earlier releases too. Those do not know a Jetson's GPU.
+    if built > expected[0] or (built < parse_version(recipe.cuda)[0] and (target.machine.jetson or not driver)):
+        return OutpostError(
+            f"torch {torch.version} was built for CUDA {torch.cuda}, but this machine has {format_version(expected)}.",
+            fix,
+        )
+    return None
+
+
+def import_problem(target: Target, error: str) -> OutpostError:
+    fix = f"{setup_command(target)} --force"
+    if "libcudss" in error:
+        fix = "Install NVIDIA's cuDSS for Tegra, which JetPack lacks: sudo apt-get install cudss"
+    return OutpostError(f"torch does not import: {error}", fix)
+
+
+def plan_setup(target: Target, extras: Sequence[str] = (), index_url: str | None = None, force: bool = False) -> Setup:
+    recipe, torch = target.recipe, installed_torch()
+    for name in extras:
+        if name not in recipe.extras:
+            fix = nearest(name, recipe.extras) if recipe.extras else "Leave out --with."
+            raise UsageError(f"The recipe {recipe.name} has no extra {name!r}.", fix)
+    pip = [sys.executable, "-m", "pip", "install"]
+    file = Path(sys.prefix if os.access(sys.prefix, os.W_OK) else cache_root(), CONSTRAINTS)
+    steps: list[tuple[list[str], ...]] = []
+    wanted = [requirement for name in extras for requirement in recipe.extras[name]]
+    wanted += [text for text in recipe.constraints if breaks(text, installed_version(Requirement(text).name))]
+    if torch and not force and not torch_problem(target, torch):
+        pin = f"torch=={installed_version('torch') or torch.version}"
+    else:
+        pin, index_url = recipe.torch.requirement, index_url or recipe.torch.index_url
+        # Only torch comes from the vendor's index. The wrong build can bear the same number, hence the reinstall.
+        fetch = [*pip, "--no-deps", *(["--force-reinstall"] if torch else []), pin]
+        if index_url is None:
+            steps.append((fetch,))
+        elif "+" in pin:
+            # A label such as +cpu names one build, so a mirror or wheelhouse that pip knows may supply it.
+            steps.append((fetch, [*fetch, "--index-url", index_url]))
+        else:
+            steps.append(([*fetch, "--index-url", index_url],))
+        wanted.insert(0, "torch")
+    if wanted:
+        steps.append(([*pip, "--constraint", str(file), *wanted],))
+    return Setup(file, (pin, *recipe.constraints), tuple(steps))
+
+
+def run_setup(target: Target, setup: Setup) -> None:
+    setup.constraints_file.parent.mkdir(parents=True, exist_ok=True)
+    setup.constraints_file.write_text("".join(f"{line}\n" for line in setup.constraints))
+    for *attempts, last in setup.steps:
+        # An attempt that finds nothing is expected, so only the last one may show errors.
+        if any(subprocess.run(command, stdout=2, stderr=subprocess.DEVNULL).returncode == 0 for command in attempts):
+            continue
+        if subprocess.run(last, stdout=2).returncode:
+            raise OutpostError(
+                f"This failed: {shlex.join(last)}",
+                "See pip's message above. If the index cannot be reached, name a mirror with --index-url.",
+            )
+    if problem := torch_problem(target, installed_torch()):
+        raise OutpostError(f"pip finished, but {problem.cause}", "See if another index comes first: pip config list")
+    if setup.steps and (error := run_tool(python_command("torch.version"), timeout=300).get("error")):
+        raise import_problem(target, error)
+
+
+def breaks(constraint: str, version: str | None) -> bool:
+    return version is not None and not Requirement(constraint).specifier.contains(version, prereleases=True)

@@ -1,0 +1,71 @@
+"""From settings to a running engine. Whatever can be refused is refused before torch or any weights load."""
+
+import logging
+import os
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from engine.config import EngineConfig
+from engine.models.hub import ModelSource
+from engine.models.spec import read_spec
+from toolkit.advice import refusal
+from toolkit.build import ensure_pack
+from toolkit.host.software import installed_torch
+from toolkit.install import torch_problem
+from toolkit.plan import Plan, make_plan
+from toolkit.schema import UsageError
+from toolkit.settings import read_settings
+from toolkit.target import Target, choose_target, no_driver, require_gpu
+
+if TYPE_CHECKING:
+    from engine.api import Engine
+
+log = logging.getLogger(__name__)
+
+
+def start_engine(
+    model_path: str | os.PathLike[str], recipe: str | os.PathLike[str] | None = None, **settings: Any
+) -> "Engine":
+    """Loads a model from a folder or the hub. The settings are `toolkit serve`'s flags in snake case."""
+    asked = read_settings({"model_path": model_path, "recipe": recipe, **settings})
+    return start(plan_model(runnable(choose_target(asked))))
+
+
+def runnable(target: Target) -> Target:
+    """Checks that this machine can run the recipe. It is then sized by its own memory, whichever board was named."""
+    require_gpu(target)
+    if problem := torch_problem(target, installed_torch()):
+        raise problem
+    if target.machine.unused_gpu and not target.settings.recipe:
+        log.warning("%s", no_driver(target.machine, "Running on the CPU. A GPU is plugged in"))
+    return replace(target, on_board=True)
+
+
+def model_source(target: Target) -> ModelSource:
+    settings = target.settings
+    if settings.model_path is None:
+        raise UsageError(f"The recipe {target.recipe.name} has no default model.", "Name a model.")
+    return ModelSource(settings.model_path, settings.revision, settings.download_dir)
+
+
+def plan_model(target: Target) -> Plan:
+    folder = model_source(target).config()
+    return make_plan(target, read_spec(folder), folder)
+
+
+def engine_config(plan: Plan) -> EngineConfig:
+    """Builds the kernel pack and fetches the model, if they are missing."""
+    if not plan.fits:
+        raise refusal(plan)
+    pack, config = ensure_pack(plan.target), plan.config
+    folder = model_source(plan.target).fetch(config.load_format != "dummy", not config.skip_tokenizer_init)
+    if str(folder) != config.model_path:  # The hub has moved on since the config was cached.
+        return engine_config(make_plan(plan.target, read_spec(folder), folder))
+    return replace(config, kernel_pack=str(pack.folder) if pack else None)
+
+
+def start(plan: Plan) -> "Engine":
+    config = engine_config(plan)
+    from engine.api import Engine
+
+    return Engine(config)

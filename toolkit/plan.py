@@ -1,0 +1,183 @@
+"""Fits a model into the budget before any weight is read. `plan`, `serve` and `start_engine` share this arithmetic."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from engine.config import PAGE_SIZE, DType, EngineConfig
+from engine.footprint import Footprint, footprint
+from engine.models.spec import ModelSpec
+from toolkit.budget import Budget, make_budget, multiprocessors
+from toolkit.schema import UsageError, format_size
+from toolkit.target import Target
+
+SMALLEST_CONTEXT = 1024
+"""A model that leaves room for fewer tokens than this is of no use, unless the user asks for fewer."""
+TOKENIZER_BYTES_PER_ENTRY = 1200
+
+BANDWIDTH_USED = 0.75
+"""The best published engines reach 70 to 88% of a Jetson's bandwidth."""
+BYTES_PER_SM_CLOCK = 16
+SECONDS_PER_LAYER = 15e-6
+"""About five launches."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    target: Target
+    spec: ModelSpec
+    config: EngineConfig
+    budget: Budget
+    sizes: Footprint
+    overhead: int
+    room: int
+    """The tokens that there is memory for."""
+    fits: bool
+    notes: tuple[str, ...]
+
+    @property
+    def parts(self) -> dict[str, int]:
+        return {
+            "weights": self.sizes.weights,
+            "kv": self.sizes.kv_per_token * self.config.max_total_tokens,
+            "activations": self.sizes.activations,
+            "graphs": self.sizes.graphs,
+            "overhead": self.overhead,
+        }
+
+    @property
+    def peak(self) -> int:
+        return sum(self.parts.values())
+
+    @property
+    def projected_tokens_per_second(self) -> float | None:
+        """For one request: arithmetic, not measurement. In a low power mode the SMs run out before the memory does."""
+        target, gpu = self.target, self.target.machine.gpu
+        gbps = target.board.bandwidth_gbps if target.board else gpu.bandwidth_gbps if gpu else None
+        if not gbps or self.config.device == "cpu":
+            return None
+        rate = BANDWIDTH_USED * gbps * 1e9
+        if target.on_board and (mhz := target.machine.gpu_max_mhz):
+            rate = min(rate, multiprocessors(target) * mhz * 1e6 * BYTES_PER_SM_CLOCK)
+        return 1 / (self.sizes.read_per_token / rate + self.spec.layers * SECONDS_PER_LAYER)
+
+    def as_json(self) -> dict[str, Any]:
+        config, speed = self.config, self.projected_tokens_per_second
+        return {
+            "model": self.target.settings.model_path,
+            "recipe": self.target.recipe.name,
+            "board": self.target.board_name,
+            "dtype": config.dtype,
+            "quantization": config.quantization,
+            "fits": self.fits,
+            **{f"{name}_bytes": size for name, size in self.parts.items()},
+            "peak_bytes": self.peak,
+            "budget_bytes": self.budget.limit,
+            "budget_basis": self.budget.basis,
+            "unified": self.budget.unified,
+            "kv_tokens": config.max_total_tokens,
+            "context_length": config.max_request_tokens,
+            "full_context_requests": config.max_total_tokens // config.max_request_tokens,
+            "max_running_requests": config.max_running_requests,
+            "projected_tokens_per_second": round(speed, 1) if speed else None,
+            "notes": list(self.notes),
+        }
+
+
+def make_plan(target: Target, spec: ModelSpec, folder: Path) -> Plan:
+    """A plan that does not fit describes the least that was asked for."""
+    settings, budget = target.settings, make_budget(target)
+    context = settings.context_length or spec.max_positions
+    if context > spec.max_positions:
+        raise UsageError(
+            f"A context of {context} tokens is more than the model's {spec.max_positions}.",
+            f"Pass --context-length {spec.max_positions} or less.",
+        )
+    least = _whole_pages(PAGE_SIZE - 1 + (settings.context_length or min(context, SMALLEST_CONTEXT)))
+    least = min(least, _whole_pages(settings.max_total_tokens or least))
+
+    def with_pool(tokens: int) -> tuple[EngineConfig, Footprint, int, int]:
+        config = base_config(target, spec, folder, min(context, tokens), tokens)
+        sizes = footprint(spec, config)
+        # Loading buffers are freed, but allocators keep what they once had.
+        overhead = budget.host_overhead + budget.gpu_overhead + sizes.loading
+        if budget.unified and not settings.skip_tokenizer_init:
+            overhead += spec.vocab_size * TOKENIZER_BYTES_PER_ENTRY
+        spare = budget.limit - overhead - sizes.weights - sizes.activations - sizes.graphs
+        if (fraction := _fraction(target)) is not None:
+            # As in SGLang: a share of what is free once the process has started, for weights and KV.
+            free = budget.available - budget.host_overhead - budget.gpu_overhead
+            spare = min(spare, int(fraction * free) - sizes.weights)
+        return config, sizes, overhead, max(spare, 0) // sizes.kv_per_token
+
+    # Activations grow with the context, and the context with the pool, so search for the largest pool that fits.
+    low, high = 0, budget.limit // with_pool(least)[1].kv_per_token // PAGE_SIZE
+    while low < high:
+        pages = (low + high + 1) // 2
+        low, high = (pages, high) if with_pool(pages * PAGE_SIZE)[3] >= pages * PAGE_SIZE else (low, pages - 1)
+    room = low * PAGE_SIZE
+
+    tokens = max(min(room, _wanted_tokens(target, context, with_pool(least)[1].kv_per_token)), least)
+    config, sizes, overhead, _ = with_pool(tokens)
+    fits, notes = room >= least, []
+    if fits and settings.max_total_tokens and tokens < _whole_pages(settings.max_total_tokens):
+        notes.append(f"There is memory for {tokens} of the {settings.max_total_tokens} tokens of --max-total-tokens.")
+    if fits and tokens < min(room, context) and not settings.max_total_tokens:
+        notes.append(f"There is memory for a context of {min(room, context)} tokens: pass --context-length to use it.")
+    plan = Plan(target, spec, config, budget, sizes, overhead, room, fits, tuple(notes))
+    if not fits and plan.peak <= budget.limit:
+        static = format_size(plan.parts["weights"] + plan.parts["kv"])
+        return replace(plan, notes=(f"Weights and KV cache, {static}, pass {_fraction(target)} of the free memory.",))
+    return plan
+
+
+def base_config(target: Target, spec: ModelSpec | None, folder: Path, context: int, tokens: int) -> EngineConfig:
+    settings = target.settings
+    chunk = context if settings.chunked_prefill_size == -1 else min(settings.chunked_prefill_size, tokens)
+    resolved: dict[str, Any] = {
+        "model_path": str(folder),
+        "served_model_name": settings.served_model_name or settings.model_path or "model",
+        "device": target.recipe.device,
+        "dtype": _dtype(target, spec),
+        "backends": target.recipe.backends,
+        "context_length": context,
+        "max_total_tokens": tokens,
+        "chunked_prefill_size": chunk,
+        "cuda_graph_max_bs": settings.cuda_graph_max_bs or settings.max_running_requests,
+    }
+    return EngineConfig(**settings.fields_of(EngineConfig) | resolved)
+
+
+def replan(plan: Plan, target: Target | None = None, **settings: Any) -> Plan:
+    target = target or plan.target
+    target = replace(target, settings=target.settings.model_copy(update=settings))
+    return make_plan(target, plan.spec, Path(plan.config.model_path))
+
+
+def _fraction(target: Target) -> float | None:
+    """The recipe's fraction is a default, which --memory replaces."""
+    settings = target.settings
+    return settings.mem_fraction_static or (None if settings.memory else target.recipe.memory.fraction)
+
+
+def _wanted_tokens(target: Target, context: int, bytes_per_token: int) -> int:
+    """The pool that is worth having if memory allows."""
+    settings, kv_limit = target.settings, target.recipe.memory.kv_limit
+    if settings.max_total_tokens:
+        return _whole_pages(settings.max_total_tokens)
+    if settings.mem_fraction_static:
+        return 1 << 62
+    useful = settings.max_running_requests * _whole_pages(context + PAGE_SIZE - 1)
+    return min(useful, _whole_pages(kv_limit // bytes_per_token)) if kv_limit and not settings.memory else useful
+
+
+def _dtype(target: Target, spec: ModelSpec | None) -> DType:
+    if target.settings.dtype != "auto":
+        return target.settings.dtype
+    if target.recipe.device == "cpu":
+        return "float32"
+    return "bfloat16" if spec is None or spec.stored_dtype == "bfloat16" else "float16"
+
+
+def _whole_pages(tokens: int) -> int:
+    return tokens // PAGE_SIZE * PAGE_SIZE

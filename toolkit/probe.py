@@ -1,0 +1,80 @@
+"""The child process of `toolkit env`: the only part of it that imports torch, which may be broken in any way.
+
+It prints one marked JSON line for each thing it learns, so that the parent has them all even if it then crashes.
+"""
+
+import json
+import sys
+from dataclasses import asdict
+from importlib import import_module
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from engine.config import EngineConfig
+from engine.errors import OutpostError
+from toolkit.host.source import parse_object, run_process
+from toolkit.paths import python_command
+
+MARK = "outpost-probe:"
+LIST_SECONDS = 90
+CHECK_SECONDS = 600
+
+
+def run_probe(config: EngineConfig, check: bool, model: str | None = None) -> dict[str, Any]:
+    """May hold `backends`, `lost` and `passed`. If it went wrong, `error` and `fix`, and the `stage` it had reached."""
+    request = json.dumps({"config": asdict(config), "check": check, "model": model})
+    timeout = CHECK_SECONDS if check else LIST_SECONDS
+    status, output, errors = run_process(python_command("toolkit.probe", request), timeout)
+    found: dict[str, Any] = {"stage": "torch"}
+    for line in output.splitlines():
+        found |= parse_object(line.partition(MARK)[2])
+    if status != 0 and "error" not in found:
+        ending = f"hung for {timeout} s" if status is None else f"died with status {status}"
+        found["error"] = " ".join([f"the process {ending}.", *errors.strip().splitlines()[-1:]])
+    return found
+
+
+def _tell(**facts: Any) -> None:
+    print(MARK + json.dumps(facts), flush=True)
+
+
+def _probe(config: EngineConfig, check: bool, model: str | None) -> None:
+    import torch
+
+    _tell(stage="device")
+    if config.device == "cuda":
+        torch.cuda.init()
+    _tell(stage="backends")
+    from engine.ops.select import select_ops
+
+    selection = select_ops(config)
+    _tell(backends=selection.backends, lost=selection.lost, stage="kernels")
+    if not check:
+        return
+    passed = import_module("engine.selfcheck").run(config)
+    _tell(passed=passed, stage="processor")
+    if model:
+        from engine.text.tokenizer import Tokenizer
+
+        Tokenizer(model)
+        _tell(passed=[*passed, "the model's processor"])
+
+
+def main() -> None:
+    request = json.loads(sys.argv[1])
+    config = TypeAdapter(EngineConfig).validate_python(request["config"])
+    try:
+        _probe(config, request["check"], request["model"])
+    except OutpostError as error:
+        _tell(error=error.cause, fix=error.fix)
+    except Exception as error:
+        # transformers, for one, wraps the import error that matters in another that does not.
+        root: BaseException = error
+        while root.__cause__:
+            root = root.__cause__
+        _tell(error=f"{type(root).__name__}: {root}" + (f" ({error})" if root is not error else ""))
+
+
+if __name__ == "__main__":
+    main()

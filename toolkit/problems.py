@@ -1,0 +1,110 @@
+"""What is wrong with a machine, each with its fix. An error stops the recipe; a warning only costs something."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from packaging.requirements import Requirement
+
+from engine.errors import OutpostError
+from toolkit.host.machine import Machine
+from toolkit.host.software import TorchBuild
+from toolkit.host.telemetry import PowerMode
+from toolkit.install import breaks, import_problem, setup_command, torch_problem
+from toolkit.schema import GIB, format_size
+from toolkit.target import Target, no_driver
+
+HOT_CELSIUS = 95
+"""An Orin throttles at 99."""
+TRANSFORMERS = "transformers>=5.17"
+LIMITED_L4T = ("36.4.7", "38.2.2")
+"""A security fix in these keeps the GPU's allocator from reclaiming memory."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    message: str
+    fix: str
+    severity: Literal["error", "warning"] = "warning"
+
+    @classmethod
+    def of(cls, error: OutpostError) -> "Problem":
+        return cls(error.cause, error.fix or "toolkit env --check", "error")
+
+
+def machine_problems(
+    machine: Machine, mode: PowerMode | None, temperatures: dict[str, float], containers: dict[str, Any]
+) -> Iterator[Problem]:
+    jetson, memory = machine.jetson, machine.memory
+    if machine.unused_gpu and not jetson and not machine.driver.error:
+        error = no_driver(machine, "A GPU is plugged in")
+        yield Problem(error.cause, error.fix)
+    if machine.driver.smi_error and not jetson:
+        yield Problem(f"nvidia-smi failed: {machine.driver.smi_error}", "After a driver upgrade: sudo reboot")
+    if jetson and jetson.guess:
+        yield Problem(jetson.guess, "Confirm that the recipe works: toolkit env --check")
+    if jetson and jetson.l4t in LIMITED_L4T:
+        yield Problem(
+            f"L4T {jetson.l4t} can refuse GPU memory that is held as file cache (NvMap error 12).",
+            "Before starting: sync && sudo sysctl vm.drop_caches=3",
+        )
+    if mode and mode.fastest not in (None, mode.id):
+        yield Problem(
+            f"The power mode {mode.name or mode.id} holds the GPU back.",
+            f"If supply and cooling allow (it may ask to reboot): sudo nvpmodel -m {mode.fastest}",
+        )
+    if (hottest := max(temperatures.values(), default=0)) >= HOT_CELSIUS:
+        yield Problem(f"At {hottest:.0f} C the chip is about to throttle.", "Check the fan: sudo jetson_clocks --fan")
+    if memory.available_bytes is None:
+        yield Problem("/proc/meminfo cannot be read.", "sudo mount -t proc proc /proc")
+    elif memory.available_bytes < 2 * GIB:
+        yield Problem(
+            f"Only {format_size(memory.available_bytes)} of memory is available.",
+            "Stop other programs. To stop the desktop: sudo systemctl isolate multi-user.target",
+        )
+    if machine.gpu and "docker" in containers.get("engines", {}) and not containers.get("inside_container"):
+        register = "sudo nvidia-ctk runtime configure --runtime=docker && sudo systemctl restart docker"
+        if not containers.get("nvidia_toolkit"):
+            install = f"sudo apt-get install nvidia-container-toolkit && {register}"
+            yield Problem("Containers cannot reach the GPU: NVIDIA's container toolkit is missing.", install)
+        elif jetson and not containers.get("nvidia_runtime"):
+            yield Problem("Containers cannot reach the GPU: Docker has no nvidia runtime.", register)
+
+
+def package_problems(target: Target, python: dict[str, Any]) -> Iterator[Problem]:
+    if "packages" not in python:
+        return
+    packages, torch = python["packages"], python.get("torch")
+    if error := torch_problem(target, TorchBuild(**torch) if torch else None):
+        yield Problem.of(error)
+    if "transformers" not in packages or breaks(TRANSFORMERS, packages["transformers"]):
+        found = packages.get("transformers", "none")
+        yield Problem(f"Outpost needs {TRANSFORMERS}, and found {found}.", f"pip install '{TRANSFORMERS}'", "error")
+    for constraint in target.recipe.constraints:
+        name = Requirement(constraint).name
+        if breaks(constraint, packages.get(name)):
+            yield Problem(f"The recipe needs {constraint}, and found {packages[name]}.", setup_command(target))
+
+
+def probe_problems(target: Target, found: dict[str, Any], has_pack: bool) -> Iterator[Problem]:
+    """In the order that they arose, since a later one often follows from an earlier."""
+    for name, reason in found.get("lost", {}).items():
+        cause, _, fix = reason.partition("\nFix: ")
+        if name == "cuda" and not has_pack:  # That has been reported already.
+            continue
+        needed = name in target.recipe.required_backends
+        fix = fix or f"Mend the cause, or reinstall torch: {setup_command(target)} --force"
+        yield Problem(f"The {name} back end does not work: {cause}", fix, "error" if needed else "warning")
+    if "error" not in found:
+        return
+    if found["stage"] == "torch":
+        yield Problem.of(import_problem(target, found["error"]))
+        return
+    what = {
+        "device": "torch cannot use the GPU",
+        "backends": "The back ends do not load",
+        "kernels": "The check failed",
+        "processor": "The model's processor does not load",
+    }[found["stage"]]
+    fix = "pip check" if found["stage"] == "processor" else f"{setup_command(target)} --force"
+    yield Problem(f"{what}: {found['error']}", found.get("fix") or fix, "error")

@@ -1,0 +1,129 @@
+"""Every setting of `serve`, `plan` and `start_engine`.
+
+A field here is at once a flag, a TOOLKIT_* variable, a keyword and a key under a recipe's `settings`. Its value
+reaches the field of the same name in EngineConfig or ServerConfig. One with `repr=False` is never printed.
+"""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from pydantic import Field, field_validator
+
+from engine.config import PAGE_SIZE, Quantization
+from toolkit.schema import MIB, Size, Strict, validate
+
+OTHER_FLAGS = {
+    "model_path": ("--model",),
+    "disable_cuda_graph": ("--disable-decode-cuda-graph", "--disable-prefill-cuda-graph"),
+    "cuda_graph_max_bs": ("--cuda-graph-max-bs-decode",),
+}
+"""Further spellings, as SGLang's releases have them."""
+
+
+class Settings(Strict):
+    model_path: str | None = Field(default=None, min_length=1, description="A model's folder or hub name.")
+    recipe: str | None = Field(default=None, description="A recipe's name or file. Default: detected.")
+    board: str | None = Field(default=None, description="One of the recipe's boards. Default: detected.")
+    revision: str | None = Field(default=None, description="The hub branch, tag or commit.")
+    download_dir: str | None = Field(default=None, description="Where hub models are kept. Default: the hub's cache.")
+    served_model_name: str | None = Field(
+        default=None, description="The name that clients see. Default: the model path."
+    )
+    load_format: Literal["auto", "dummy"] = Field(default="auto", description="dummy makes random weights.")
+    skip_tokenizer_init: bool = Field(default=False, description="Take and return token ids only.")
+    dtype: Literal["auto", "float32", "float16", "bfloat16"] = Field(
+        default="auto", description="auto is float32 on a CPU; on a GPU, bfloat16 if the checkpoint is, else float16."
+    )
+    quantization: Quantization = Field(default="none", description="Shrink the weights as they load.")
+
+    host: str = Field(default="127.0.0.1", min_length=1, description="The address to listen on.")
+    port: int = Field(default=30000, ge=0, le=65535, description="The port to listen on.")
+
+    memory: Size | None = Field(default=None, description="The most that the process may use, such as 5GiB.")
+    mem_fraction_static: float | None = Field(
+        default=None, gt=0, le=1, description="The share of free memory for weights and KV cache."
+    )
+    max_total_tokens: int | None = Field(default=None, ge=PAGE_SIZE, description="The most tokens in the KV cache.")
+    context_length: int | None = Field(
+        default=None, ge=2, description="The most tokens in one request. Default: the model's, or what fits."
+    )
+    max_running_requests: int = Field(default=16, ge=1, le=4096, description="Requests in one batch; the rest wait.")
+    chunked_prefill_size: int = Field(default=512, description="Tokens in one step; -1 takes a whole context at once.")
+    disable_radix_cache: bool = Field(default=False, description="Never reuse a prefix.")
+    random_seed: int | None = Field(default=None, ge=0, lt=1 << 63, description="Seeds requests that have no seed.")
+
+    kernel_pack: str | None = Field(
+        default=None, description="A folder made by `toolkit build`. Default: from the cache."
+    )
+    disable_cuda_graph: bool = Field(default=False, description="Launch kernels one by one.")
+    cuda_graph_max_bs: int | None = Field(
+        default=None, ge=1, description="The largest batch under a CUDA graph. Default: max-running-requests."
+    )
+    sm_count: int | None = Field(
+        default=None, ge=1, description="Use only this many multiprocessors, like a smaller GPU."
+    )
+
+    @field_validator("dtype", mode="before")
+    @classmethod
+    def _dtype_spellings(cls, value: object) -> object:
+        return {"half": "float16", "float": "float32"}.get(str(value), value)
+
+    @field_validator("memory")
+    @classmethod
+    def _memory_has_a_unit(cls, value: int | None) -> int | None:
+        if value is not None and value < MIB:
+            raise ValueError("Give a size with its unit, such as 5GiB")
+        return value
+
+    @field_validator("chunked_prefill_size")
+    @classmethod
+    def _chunk_is_usable(cls, value: int) -> int:
+        if value < 1 and value != -1:
+            raise ValueError("Give a number of tokens, or -1")
+        return value
+
+    def given(self) -> dict[str, Any]:
+        """The values that somebody chose, as opposed to defaults."""
+        return {name: value for name, value in self if name in self.model_fields_set and value is not None}
+
+    def printable(self) -> dict[str, Any]:
+        return {name: value for name, value in self if value is not None and Settings.model_fields[name].repr}
+
+    def over(self, *lower: "Settings") -> "Settings":
+        """These settings, with their gaps filled from each of the others in turn."""
+        values: dict[str, Any] = {}
+        for layer in reversed((self, *lower)):
+            values |= layer.given()
+        return Settings.model_validate(values)
+
+    def fields_of(self, config: type[Any]) -> dict[str, Any]:
+        """The values that a config dataclass has fields for."""
+        names = {field.name for field in dataclasses.fields(config)}
+        return {name: value for name, value in self if name in names and value is not None}
+
+    def as_flags(self) -> list[str]:
+        """The command line that gives these values, less any secrets."""
+        flags = []
+        for name, value in self.given().items():
+            if Settings.model_fields[name].repr:
+                prefix = "no_" if value is False else ""
+                for item in value if isinstance(value, list | tuple) else [value]:
+                    flags += [flag(prefix + name)] if isinstance(item, bool) else [flag(name), str(item)]
+        return flags
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def read_settings(values: Mapping[str, Any]) -> Settings:
+    """What the user asked for: flags or keywords first, then TOOLKIT_* variables."""
+    values = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in values.items()}
+    given = {name: value for name, value in values.items() if value is not None or name not in Settings.model_fields}
+    layers = [validate(Settings, given, "Settings")]
+    for name in Settings.model_fields.keys() - given.keys():
+        if text := os.environ.get(variable := f"TOOLKIT_{name.upper()}"):
+            layers.append(validate(Settings, {name: text}, variable))
+    return Settings.over(*layers)

@@ -1,0 +1,158 @@
+"""Joins a machine to its recipe and board, or refuses it by name."""
+
+import re
+from dataclasses import dataclass
+
+from engine.errors import OutpostError
+from engine.ops.cuda.pack import format_version, parse_version
+from toolkit.host.machine import Machine, read_machine
+from toolkit.recipe import Board, Recipe, builtin_recipes, load_recipe
+from toolkit.schema import UsageError, nearest
+from toolkit.settings import Settings
+
+OLDEST_L4T = 36
+OLDEST_GPU = (8, 0)
+ON_THE_CPU = "To run on the CPU, pass --recipe cpu."
+
+
+@dataclass(frozen=True)
+class Target:
+    machine: Machine
+    recipe: Recipe
+    reason: str
+    board_name: str | None
+    on_board: bool
+    """The machine is that board, as opposed to planning for it."""
+    settings: Settings
+    """The user's, over the board's, over the recipe's."""
+
+    @property
+    def board(self) -> Board | None:
+        return self.recipe.boards[self.board_name] if self.board_name else None
+
+    @property
+    def unified(self) -> bool:
+        """Whether the engine's memory is the system's."""
+        if self.recipe.device == "cpu":
+            return True
+        if self.recipe.memory.unified is not None:
+            return self.recipe.memory.unified
+        return bool(self.machine.gpu and self.machine.gpu.integrated)
+
+
+def choose_target(asked: Settings, machine: Machine | None = None, for_driver: bool = True) -> Target:
+    """`for_driver` lets the recipe's `older_driver` section apply. Turn it off to build for another machine."""
+    machine = machine or read_machine()
+    if asked.recipe:
+        recipe, reason = load_recipe(asked.recipe), "it was asked for"
+    elif asked.board:
+        recipe, reason = _recipe_with_board(asked.board, machine), f"it has the board {asked.board}"
+    else:
+        recipe, reason = _detect_recipe(machine)
+    if asked.board and asked.board not in recipe.boards:
+        fix = nearest(asked.board, recipe.boards) if recipe.boards else "Leave out --board or --recipe."
+        raise UsageError(f"The recipe {recipe.name} has no board {asked.board!r}.", fix)
+    driver_cuda = machine.driver.cuda if for_driver else None
+    if recipe.cuda and recipe.older_driver and driver_cuda and driver_cuda[0] < parse_version(recipe.cuda)[0]:
+        recipe = recipe.model_copy(update=dict(recipe.older_driver))
+        reason += f"; built with CUDA {recipe.cuda}, as the driver stops at {format_version(driver_cuda)}"
+    detected = _detect_board(recipe, machine)
+    board = asked.board or detected
+    layers = [recipe.boards[board].settings] if board else []
+    return Target(machine, recipe, reason, board, board == detected, asked.over(*layers, recipe.settings))
+
+
+def require_gpu(target: Target) -> None:
+    """A GPU recipe never runs on the CPU."""
+    machine = target.machine
+    if target.recipe.device == "cuda":
+        if not machine.driver.gpus:
+            raise no_driver(machine, f"The recipe {target.recipe.name} needs a GPU")
+        _refuse_old(machine)
+
+
+def no_driver(machine: Machine, context: str) -> OutpostError:
+    if machine.jetson:
+        fix = "Join the GPU's groups and log in again: sudo usermod -aG video,render $USER. In Docker, add"
+        fix += " --runtime nvidia."
+    else:
+        fix = "Install the driver and reboot: sudo ubuntu-drivers install. In Docker, add --gpus all."
+    cause = machine.driver.error or machine.driver.absent or "no answer"
+    return OutpostError(f"{context}, but the CUDA driver offers none: {cause}.", f"{fix} {ON_THE_CPU}")
+
+
+def _detect_recipe(machine: Machine) -> tuple[Recipe, str]:
+    _refuse_old(machine)
+    gpu, jetson = machine.gpu, machine.jetson
+    if gpu is None and jetson is None:
+        if machine.driver.error:
+            raise no_driver(machine, "This machine is set up for an NVIDIA GPU")
+        return load_recipe("cpu"), "there is no usable NVIDIA GPU"
+    matching = [recipe for recipe in builtin_recipes() if _matches(recipe, machine)]
+    if gpu is None or not matching:
+        raise OutpostError(
+            f"This is a Jetson, but its {'L4T release' if gpu else 'chip'} is not one that can be told from here.",
+            "Name its recipe, such as --recipe orin. `toolkit recipes` lists them.",
+        )
+    reason = f"the GPU, {gpu.name}, is SM{gpu.architecture}"
+    if jetson:
+        reason += f", on L4T R{jetson.l4t_major}"
+    return max(matching, key=lambda recipe: len(recipe.match.model_fields_set)), reason
+
+
+def _refuse_old(machine: Machine) -> None:
+    gpu, jetson = machine.gpu, machine.jetson
+    l4t = jetson.l4t_major if jetson else None
+    system = f"JetPack {jetson.jetpack or '3'} (L4T {jetson.l4t or l4t})" if jetson and l4t else ""
+    if gpu and gpu.capability < OLDEST_GPU:
+        name = f"{gpu.name} on {system}" if system else gpu.name
+        raise OutpostError(
+            f"{name} is not supported: its GPU is SM{gpu.architecture}, and the kernels need SM80 or later.",
+            f"Use an Orin, or a GPU from Ampere on. {ON_THE_CPU}",
+        )
+    if l4t and l4t < OLDEST_L4T:
+        raise OutpostError(
+            f"{system} is not supported: its CUDA and Python are too old.",
+            "Flash JetPack 6.1 or later, which needs an Orin or a Thor: sdkmanager --cli",
+        )
+
+
+def _matches(recipe: Recipe, machine: Machine) -> bool:
+    match, gpu = recipe.match, machine.gpu
+    if recipe.device != "cuda" or gpu is None or (match.architectures and gpu.architecture not in match.architectures):
+        return False
+    # A Jetson needs its own torch, so only a recipe that names L4T will do.
+    if machine.jetson and gpu.integrated:
+        l4t = machine.jetson.l4t_major
+        return bool(l4t and match.min_l4t and match.min_l4t <= l4t <= (match.max_l4t or l4t))
+    return match.min_l4t is None
+
+
+def _recipe_with_board(board: str, machine: Machine) -> Recipe:
+    recipes = builtin_recipes()
+    if not (having := [recipe for recipe in recipes if board in recipe.boards]):
+        known = dict.fromkeys(name for recipe in recipes for name in recipe.boards)
+        raise UsageError(f"There is no board {board!r}.", nearest(board, known))
+    return max(having, key=lambda recipe: _matches(recipe, machine))
+
+
+def _detect_board(recipe: Recipe, machine: Machine) -> str | None:
+    """By module number or GPU name. Where those leave a choice, as in a container, by memory size."""
+    gpu, jetson, boards = machine.gpu, machine.jetson, recipe.boards
+    if gpu is None or gpu.architecture not in (
+        name.rstrip("af") for name in recipe.architectures or [gpu.architecture]
+    ):
+        return None
+    if jetson is None:
+        named = (name for name, board in boards.items() for text in board.gpu_names if _says(gpu.name, text))
+        return next(named, None)
+    total = machine.memory.total_bytes or 0
+    candidates = [name for name, board in boards.items() if jetson.module in board.modules]
+    if not candidates:
+        candidates = [name for name, board in boards.items() if abs(board.memory - total) < board.memory / 5]
+        candidates.sort(key=lambda name: not _says(jetson.model or "", name.rpartition("-")[0].replace("-", " ")))
+    return min(candidates, key=lambda name: abs(boards[name].memory - total), default=None)
+
+
+def _says(text: str, words: str) -> bool:
+    return bool(re.search(rf"\b{re.escape(words)}\b", text, re.IGNORECASE))
