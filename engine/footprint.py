@@ -1,8 +1,11 @@
 """The size of everything the engine allocates. The engine sizes its buffers from here, so a plan is exact. No torch."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from engine.config import PAGE_SIZE, EngineConfig
+from engine.models.scheme import Format
 from engine.models.spec import ModelSpec
 from engine.scheduling.scheduler import DRAFT_STEP_TOKENS
 
@@ -10,6 +13,8 @@ SLAB_ELEMENTS = 1 << 21
 """Weights are loaded, and unpacked by the reference ops, this many at a time."""
 UNPACKED_ELEMENTS = 24 << 20
 """Packed weights go to cuBLAS this many at a time: enough for full speed, and no second copy of the model."""
+INT8 = (8, 64)
+"""The bits and group size of int8, which also stand in for any stored format that `Packed` cannot hold."""
 SCORED_ROWS = 16
 """Log-probabilities are computed for this many tokens at a time."""
 SAMPLE_PARTS = 64
@@ -51,14 +56,28 @@ def slab_rows(columns: int) -> int:
     return max(SLAB_ELEMENTS // columns // 32, 1) * 32
 
 
-def packing(config: EngineConfig, columns: int, table: bool = False) -> tuple[int, int] | None:
-    """The bits and group size that a matrix is quantised to on load, if any.
+def packing(
+    config: EngineConfig, columns: int, table: bool = False, stored: Sequence[Format | None] = ()
+) -> tuple[int, int] | None:
+    """The bits and group size that a matrix is held in, if it is packed.
 
     The embedding and the head (`table`) stay at 8 bits: at 4 they lose more quality than all the layers' bytes buy.
+    In a quantised checkpoint, `stored` has the format of each projection in the matrix. Integer codes are kept as they
+    are wherever `Packed` can hold them, and what the checkpoint's maker spared never goes below 8 bits.
     """
-    if config.quantization == "none" or columns % 64:
+    if columns % 64 or (config.quantization == "none" and not any(stored)):
         return None
-    return (4, 32) if config.quantization == "int4" and not table else (8, 64)
+    integers = [form for form in stored if form and form.layout != "fp8"]
+    if len(integers) == len(stored) and len({form.bits for form in integers}) == 1:
+        group = math.gcd(columns & -columns, *(form.group for form in integers))
+        if group >= 16:
+            return integers[0].bits, group
+    return (4, 32) if config.quantization == "int4" and not table and not stored else INT8
+
+
+def packs(spec: ModelSpec, config: EngineConfig) -> bool:
+    """Whether any matrix may be packed."""
+    return config.quantization != "none" or spec.scheme is not None
 
 
 def logit_rows(config: EngineConfig) -> int:
@@ -89,7 +108,7 @@ def scratch(spec: ModelSpec, config: EngineConfig) -> Scratch:
     return Scratch(
         normed=max(tokens * width, DRAFT_STEP_TOKENS * inner),
         wide=tokens * 2 * inner,
-        unpacked=min(largest, UNPACKED_ELEMENTS) if config.quantization != "none" else 0,
+        unpacked=min(largest, UNPACKED_ELEMENTS) if packs(spec, config) else 0,
         attention=ATTENTION_PARTS * (spec.heads // spec.kv_heads) * (spec.head_dim + 4),
         sample=logit_rows(config) * SAMPLE_PARTS * 4,
         counters=max(ATTENTION_PARTS, logit_rows(config)),
@@ -100,30 +119,48 @@ def footprint(spec: ModelSpec, config: EngineConfig) -> Footprint:
     item = 4 if config.dtype == "float32" else 2
     width, inner, attended = spec.hidden_size, spec.intermediate_size, spec.heads * spec.head_dim
 
-    def matrix(rows: int, columns: int, bias: bool = False, table: bool = False) -> int:
+    def matrix(modules: list[str], rows: int, columns: int, bias: bool = False, table: bool = False) -> int:
         size = rows * columns * item
-        if packed := packing(config, columns, table):
+        stored = [spec.scheme.format_of(module) for module in modules] if spec.scheme else []
+        if packed := packing(config, columns, table, stored):
             bits, group = packed
             size = -(-rows // 16) * 2 * (columns * bits + columns // group * (8 * item + bits))
+            size += 4 * columns * all(form and form.act_order for form in stored or [None])
         return size + bias * rows * item
 
-    layer = (
-        matrix(spec.qkv_size, width, spec.qkv_bias)
-        + matrix(width, attended, spec.output_bias)
-        + matrix(2 * inner, width, spec.mlp_bias)
-        + matrix(width, inner, spec.mlp_bias)
-        + 2 * (width + spec.qk_norm * spec.head_dim) * item
-    )
-    table = matrix(spec.vocab_size, width, table=True)
-    read = spec.layers * layer + width * item + table
+    def layer(name: str) -> int:
+        attention, mlp = f"{name}.self_attn", f"{name}.mlp"
+        return (
+            matrix([f"{attention}.{part}_proj" for part in "qkv"], spec.qkv_size, width, spec.qkv_bias)
+            + matrix([f"{attention}.o_proj"], width, attended, spec.output_bias)
+            + matrix([f"{mlp}.gate_proj", f"{mlp}.up_proj"], 2 * inner, width, spec.mlp_bias)
+            + matrix([f"{mlp}.down_proj"], width, inner, spec.mlp_bias)
+            + 2 * (width + spec.qk_norm * spec.head_dim) * item
+        )
+
+    embedding = matrix(["model.embed_tokens"], spec.vocab_size, width, table=True)
+    head = embedding if spec.tied_head else matrix(["lm_head"], spec.vocab_size, width, table=True)
+    read = sum(layer(f"model.layers.{index}") for index in range(spec.layers)) + width * item + head
     return Footprint(
-        weights=read + (not spec.tied_head) * table,
+        weights=read + (not spec.tied_head) * embedding,
         kv_per_token=2 * spec.layers * spec.kv_heads * spec.head_dim * item + 4,  # and the token's id
         activations=_activations(spec, config, item),
         graphs=sum(map(len, graph_sizes(config))) * spec.layers * GRAPH_BYTES_PER_LAYER,
-        loading=SLAB_ELEMENTS * 4 * (3 if config.quantization == "none" else 6),
+        loading=SLAB_ELEMENTS * 4 * (6 if packs(spec, config) else 3) + _waiting(spec),
         read_per_token=read,
     )
+
+
+def _waiting(spec: ModelSpec) -> int:
+    """The stored form of the largest quantised matrix: its scales, and in AWQ and GPTQ its codes, are read whole."""
+    if spec.scheme is None:
+        return 0
+    rows = max(2 * spec.intermediate_size, spec.qkv_size, spec.vocab_size * bool(spec.scheme.format_of("lm_head")))
+    bits = max(
+        form.bits * (form.layout in ("awq", "gptq", "gptq_v2")) + 64 / (form.group or spec.hidden_size)
+        for form in spec.scheme.formats
+    )
+    return int(rows * spec.hidden_size * bits / 8)
 
 
 def _activations(spec: ModelSpec, config: EngineConfig, item: int) -> int:
@@ -138,5 +175,5 @@ def _activations(spec: ModelSpec, config: EngineConfig, item: int) -> int:
     context = config.max_request_tokens
     gated = tokens * (3 * inner * item + 3 * spec.hidden_size * 4)
     attention = context * (2 * spec.kv_heads * spec.head_dim * item + tokens * (1 + item)) + tokens * spec.qkv_size * 16
-    unpacking = (config.quantization != "none") * SLAB_ELEMENTS * (3 + item)
+    unpacking = packs(spec, config) * SLAB_ELEMENTS * (3 + item)
     return total + max(gated, attention, rows * spec.vocab_size * item) + unpacking

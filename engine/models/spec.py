@@ -8,6 +8,7 @@ from typing import Any
 
 from engine.errors import OutpostError
 from engine.models.rope import Rope, read_rope
+from engine.models.scheme import Scheme, read_scheme
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,8 @@ class ModelSpec:
     tied_head: bool
     max_positions: int
     stored_dtype: str
+    scheme: Scheme | None
+    """How the checkpoint is quantised, if it is."""
 
     @property
     def layers(self) -> int:
@@ -91,11 +94,6 @@ def _parse(config: Mapping[str, Any]) -> ModelSpec:
         )
     if config.get("hidden_act", "silu") != "silu":
         raise OutpostError(f"The activation {config['hidden_act']!r} is not supported.", "Choose a model with SiLU.")
-    if scheme := config.get("quantization_config"):
-        raise OutpostError(
-            f"Checkpoints quantised with {scheme.get('quant_method')!r} are not supported.",
-            "Use the model's 16-bit checkpoint with --quantization int4 or int8.",
-        )
     hidden_size, heads = int(config["hidden_size"]), int(config["num_attention_heads"])
     head_dim = int(config.get("head_dim") or family.head_dim or hidden_size // heads)
     rope = read_rope(config, head_dim)
@@ -119,6 +117,7 @@ def _parse(config: Mapping[str, Any]) -> ModelSpec:
         tied_head=bool(config.get("tie_word_embeddings")),
         max_positions=max(int(config["max_position_embeddings"]), rope.reach),
         stored_dtype=config.get("dtype") or config.get("torch_dtype") or "float32",
+        scheme=read_scheme(config),
     )
 
 

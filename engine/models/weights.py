@@ -1,20 +1,27 @@
 """Builds the decoder's weights from a checkpoint: fuses projections, and quantises on the way in."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, fields, is_dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields, is_dataclass, replace
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from engine.config import EngineConfig
-from engine.footprint import packing, slab_rows
+from engine.footprint import INT8, packing, slab_rows
 from engine.models.checkpoint import Checkpoint
+from engine.models.quantized import SPARE, Quantized, open_quantized
+from engine.models.scheme import Scheme
 from engine.models.spec import ModelSpec
 from engine.ops.interface import Linear, Matrix, Norm
 from engine.ops.packed import TILE_ROWS, Packed, round_to_nearest
 
 log = logging.getLogger(__name__)
+
+Piece = TypeVar("Piece")
+Reader = Callable[[int, int], Tensor]
+"""Gives a tensor's rows from `start` to `stop`."""
 
 
 @dataclass(frozen=True)
@@ -44,8 +51,8 @@ class Weights:
 class Loader:
     """Turns named tensors into device weights. With no checkpoint, they are random."""
 
-    def __init__(self, checkpoint: Checkpoint | None, config: EngineConfig) -> None:
-        self.checkpoint, self.config = checkpoint, config
+    def __init__(self, checkpoint: Checkpoint | None, config: EngineConfig, scheme: Scheme | None = None) -> None:
+        self.checkpoint, self.config, self.scheme = checkpoint, config, scheme
         self.device = torch.device(config.device)
         self.dtype: torch.dtype = getattr(torch, config.dtype)
         self.random = torch.Generator(self.device).manual_seed(0)
@@ -63,33 +70,49 @@ class Loader:
         return Linear(weight, (_interleave(biases) if gated else torch.cat(biases)).to(self.dtype), gated)
 
     def matrix(self, parts: Mapping[str, int], columns: int, gated: bool = False, table: bool = False) -> Matrix:
-        rows, packed = sum(parts.values()), packing(self.config, columns, table)
-        slabs = self._slabs(parts, columns, gated)
+        rows, scheme = sum(parts.values()), self.scheme
+        sources = [self.open(name, count, columns) for name, count in parts.items()]
+        formats = [source.format if isinstance(source, Quantized) else None for source in sources] if scheme else []
+        if scheme and not self.checkpoint:
+            formats = [scheme.format_of(name) for name in parts]
+        packed = packing(self.config, columns, table, formats)
+        slabs = _slabs(sources, parts, columns, gated)
         if packed is None:
             dense = torch.empty(rows, columns, dtype=self.dtype, device=self.device)
-            for start, slab in slabs:
+            for start, pieces in slabs:
+                slab = _interleave(pieces)
                 dense[start : start + len(slab)] = slab
             return dense
-        matrix = Packed.empty(rows, columns, *packed, self.dtype, self.device)
+        quantized = [source for source in sources if isinstance(source, Quantized) and source.format.bits == packed[0]]
+        if len(quantized) == len(sources):
+            order = quantized[0].groups.argsort(stable=True)
+            if all(source.fits(order, packed[1]) for source in quantized):
+                coded = _slabs([source.regrouped(order, packed[1]) for source in quantized], parts, columns, gated)
+                fused = ((start, [*map(_interleave, zip(*pieces, strict=True))]) for start, pieces in coded)
+                scattered = all(source.format.act_order for source in quantized) or (order.diff() != 1).any()
+                return replace(self._pack(fused, rows, columns, *packed), order=order.int() if scattered else None)
+            if packed != INT8:
+                log.warning("Held in 8 bits, beyond the plan, as their groups do not line up: %s", ", ".join(parts))
+                packed = INT8
+        rounded = ((start, round_to_nearest(_interleave(pieces), *packed, self.dtype)) for start, pieces in slabs)
+        return self._pack(rounded, rows, columns, *packed)
+
+    def open(self, module: str, rows: int, columns: int) -> Reader:
+        """One module's weights as real numbers, however they are stored."""
+        checkpoint, scheme = self.checkpoint, self.scheme
+        quantized = checkpoint and scheme and open_quantized(checkpoint, scheme, module, (rows, columns), self.device)
+        return quantized or self._reader(f"{module}.weight", rows, columns)
+
+    def _pack(
+        self, slabs: Iterator[tuple[int, Sequence[Tensor]]], rows: int, columns: int, bits: int, group: int
+    ) -> Packed:
+        matrix = Packed.empty(rows, columns, bits, group, self.dtype, self.device)
         for start, slab in slabs:
             assert start % TILE_ROWS == 0, "stacked projections must fill whole tiles"
-            matrix.slab(start, start + len(slab)).store(*round_to_nearest(slab, *packed, self.dtype))
+            matrix.slab(start, start + len(slab[0])).store(*(part.contiguous() for part in slab))
         return matrix
 
-    def _slabs(self, parts: Mapping[str, int], columns: int, gated: bool) -> Iterator[tuple[int, Tensor]]:
-        """The fused matrix in pieces, each with its first row."""
-        readers = [(self._reader(f"{name}.weight", rows, columns), rows) for name, rows in parts.items()]
-        step, base = slab_rows(columns), 0
-        if gated:
-            for start in range(0, readers[0][1], step // 2):
-                yield 2 * start, _interleave([read(start, start + step // 2) for read, _ in readers])
-            return
-        for read, rows in readers:
-            for start in range(0, rows, step):
-                yield base + start, read(start, start + step)
-            base += rows
-
-    def _reader(self, name: str, rows: int, *columns: int) -> Callable[[int, int], Tensor]:
+    def _reader(self, name: str, rows: int, *columns: int) -> Reader:
         stored = self.checkpoint and self.checkpoint.take(name, (rows, *columns))
 
         def read(start: int, stop: int) -> Tensor:
@@ -101,44 +124,59 @@ class Loader:
         return read
 
 
-def load_weights(spec: ModelSpec, config: EngineConfig) -> Weights:
-    checkpoint = Checkpoint(config.model_path) if config.load_format == "auto" else None
-    load = Loader(checkpoint, config)
+def load_layer(load: Loader, spec: ModelSpec, index: int) -> Layer:
+    name = f"model.layers.{index}"
+    attention, mlp = f"{name}.self_attn", f"{name}.mlp"
     width, inner, eps = spec.hidden_size, spec.intermediate_size, spec.norm_eps
     queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+    qkv = {f"{attention}.q_proj": queries, f"{attention}.k_proj": keys, f"{attention}.v_proj": keys}
+    return Layer(
+        attention_norm=load.norm(f"{name}.input_layernorm", width, eps),
+        qkv=load.linear(qkv, width, spec.qkv_bias),
+        q_norm=load.norm(f"{attention}.q_norm", spec.head_dim, eps) if spec.qk_norm else None,
+        k_norm=load.norm(f"{attention}.k_norm", spec.head_dim, eps) if spec.qk_norm else None,
+        output=load.linear({f"{attention}.o_proj": width}, queries, spec.output_bias),
+        mlp_norm=load.norm(f"{name}.post_attention_layernorm", width, eps),
+        gate_up=load.linear({f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}, width, spec.mlp_bias, gated=True),
+        down=load.linear({f"{mlp}.down_proj": width}, inner, spec.mlp_bias),
+    )
 
-    def layer(name: str) -> Layer:
-        attention, mlp = f"{name}.self_attn", f"{name}.mlp"
-        qkv = {f"{attention}.q_proj": queries, f"{attention}.k_proj": keys, f"{attention}.v_proj": keys}
-        return Layer(
-            attention_norm=load.norm(f"{name}.input_layernorm", width, eps),
-            qkv=load.linear(qkv, width, spec.qkv_bias),
-            q_norm=load.norm(f"{attention}.q_norm", spec.head_dim, eps) if spec.qk_norm else None,
-            k_norm=load.norm(f"{attention}.k_norm", spec.head_dim, eps) if spec.qk_norm else None,
-            output=load.linear({f"{attention}.o_proj": width}, queries, spec.output_bias),
-            mlp_norm=load.norm(f"{name}.post_attention_layernorm", width, eps),
-            gate_up=load.linear({f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}, width, spec.mlp_bias, gated=True),
-            down=load.linear({f"{mlp}.down_proj": width}, inner, spec.mlp_bias),
-        )
 
+def load_weights(spec: ModelSpec, config: EngineConfig) -> Weights:
+    checkpoint = Checkpoint(config.model_path) if config.load_format == "auto" else None
+    load, width = Loader(checkpoint, config, spec.scheme), spec.hidden_size
     embedding = load.matrix({"model.embed_tokens": spec.vocab_size}, width, table=True)
     weights = Weights(
         embedding,
-        [layer(f"model.layers.{index}") for index in range(spec.layers)],
-        load.norm("model.norm", width, eps),
+        [load_layer(load, spec, index) for index in range(spec.layers)],
+        load.norm("model.norm", width, spec.norm_eps),
         Linear(embedding if spec.tied_head else load.matrix({"lm_head": spec.vocab_size}, width, table=True)),
     )
     # Some checkpoints also store a tied head, or RoPE's frequencies.
-    unused = (
-        [name for name in checkpoint.unused if not name.endswith(("lm_head.weight", "inv_freq"))] if checkpoint else []
-    )
+    spare = ("lm_head.weight", "inv_freq", *(SPARE if spec.scheme else ()))
+    unused = [name for name in checkpoint.unused if not name.endswith(spare)] if checkpoint else []
     if unused:
         log.warning("config.json has no place for %d of the checkpoint's tensors, such as %s", len(unused), unused[0])
     return weights
 
 
-def _interleave(parts: list[Tensor]) -> Tensor:
-    return torch.stack(parts, 1).flatten(0, 1)
+def _slabs(
+    readers: Sequence[Callable[[int, int], Piece]], parts: Mapping[str, int], columns: int, gated: bool
+) -> Iterator[tuple[int, list[Piece]]]:
+    """The fused matrix in slabs: each one's first row, and the pieces whose rows alternate in it."""
+    step, base = slab_rows(columns), 0
+    if gated:
+        for start in range(0, max(parts.values()), step // 2):
+            yield 2 * start, [read(start, start + step // 2) for read in readers]
+        return
+    for read, rows in zip(readers, parts.values(), strict=True):
+        for start in range(0, rows, step):
+            yield base + start, [read(start, start + step)]
+        base += rows
+
+
+def _interleave(parts: Sequence[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.stack(list(parts), 1).flatten(0, 1)
 
 
 def _tensors(value: object) -> Iterator[Tensor]:
