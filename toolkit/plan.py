@@ -133,12 +133,14 @@ def make_plan(target: Target, spec: ModelSpec, folder: Path) -> Plan:
 
 def base_config(target: Target, spec: ModelSpec | None, folder: Path, context: int, tokens: int) -> EngineConfig:
     settings = target.settings
+    quantized = spec and spec.scheme  # Its head, left in 16 bits, would be much of what each token reads.
     chunk = context if settings.chunked_prefill_size == -1 else min(settings.chunked_prefill_size, tokens)
     resolved: dict[str, Any] = {
         "model_path": str(folder),
         "served_model_name": settings.served_model_name or settings.model_path or "model",
         "device": target.recipe.device,
         "dtype": _dtype(target, spec),
+        "quantization": "int8" if quantized and "quantization" not in settings.given() else settings.quantization,
         "backends": target.recipe.backends,
         "context_length": context,
         "max_total_tokens": tokens,

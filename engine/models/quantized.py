@@ -114,7 +114,8 @@ def _awq(tensors: _Tensors) -> Rows:
 
     def rows(start: int, stop: int) -> tuple[Tensor, Tensor, Tensor]:
         def codes(part: Tensor) -> Tensor:
-            return tensors.split(part[:, start // 8 : stop // 8]).unflatten(1, (-1, 8))[..., AWQ_NIBBLES].flatten(1).T
+            nibbles = tensors.split(part[:, start // 8 : stop // 8]).view(len(part), -1, 8)
+            return nibbles[..., AWQ_NIBBLES].flatten(1).T
 
         return codes(words), scales[:, start:stop].T.to(tensors.device), codes(zeros)
 

@@ -39,6 +39,9 @@ class Scheme:
     """The first that matches a module's name holds. None leaves the module in 16 bits."""
     _found: dict[str, Format | None] = field(default_factory=dict, compare=False, repr=False)
 
+    def __str__(self) -> str:
+        return ", ".join(dict.fromkeys(f"{form.bits}-bit {form.layout}" for form in self.formats))
+
     def format_of(self, module: str) -> Format | None:
         if module not in self._found:  # a plan asks many times, and a config may list hundreds of modules
             names = [module, *(prefix + _DECODER.sub("", module, count=1) for prefix in _PREFIXES)]

@@ -37,8 +37,9 @@ def plan(settings: Settings, model: Model = None, sysroot: Sysroot = None, as_js
 def describe(plan: Plan) -> str:
     target, config, facts = plan.target, plan.config, plan.as_json()
     counted = "GPU memory" if not plan.budget.unified else "memory" if config.device == "cpu" else "GPU and host memory"
+    precision = config.dtype if config.quantization == "none" else config.quantization
     remarks = {
-        "weights": config.dtype if config.quantization == "none" else config.quantization,
+        "weights": f"{plan.spec.scheme} as stored, the rest {precision}" if plan.spec.scheme else precision,
         "kv": f"{config.max_total_tokens} tokens",
         "activations": f"{config.chunked_prefill_size} tokens a step",
         "graphs": "CUDA graphs" if plan.sizes.graphs else "",
