@@ -21,6 +21,8 @@ class EngineConfig:
     device: Literal["cpu", "cuda"] = "cpu"
     dtype: DType = "float32"
     quantization: Quantization = "none"
+    kv_cache_dtype: Literal["auto", "int8"] = "auto"
+    """`auto` is `dtype`."""
     backends: tuple[str, ...] = ("reference",)
     """In order of preference."""
     kernel_pack: str | None = None

@@ -44,12 +44,11 @@ class Footprint:
 class Scratch:
     """The CUDA back end's buffers, in elements."""
 
-    normed: int
-    wide: int
-    unpacked: int
-    attention: int
-    sample: int
-    counters: int
+    normed: int = 0
+    wide: int = 0
+    unpacked: int = 0
+    attention: int = 0
+    logit_rows: int = 0
 
 
 def slab_rows(columns: int) -> int:
@@ -110,8 +109,7 @@ def scratch(spec: ModelSpec, config: EngineConfig) -> Scratch:
         wide=tokens * 2 * inner,
         unpacked=min(largest, UNPACKED_ELEMENTS) if packs(spec, config) else 0,
         attention=ATTENTION_PARTS * (spec.heads // spec.kv_heads) * (spec.head_dim + 4),
-        sample=logit_rows(config) * SAMPLE_PARTS * 4,
-        counters=max(ATTENTION_PARTS, logit_rows(config)),
+        logit_rows=logit_rows(config),
     )
 
 
@@ -141,9 +139,10 @@ def footprint(spec: ModelSpec, config: EngineConfig) -> Footprint:
     embedding = matrix(["model.embed_tokens"], spec.vocab_size, width, table=True)
     head = embedding if spec.tied_head else matrix(["lm_head"], spec.vocab_size, width, table=True)
     read = sum(layer(f"model.layers.{index}") for index in range(spec.layers)) + width * item + head
+    cached_head = spec.head_dim + 4 if config.kv_cache_dtype == "int8" else spec.head_dim * item
     return Footprint(
         weights=read + (not spec.tied_head) * embedding,
-        kv_per_token=2 * spec.layers * spec.kv_heads * spec.head_dim * item + 4,  # and the token's id
+        kv_per_token=2 * spec.layers * spec.kv_heads * cached_head + 4,  # and the token's id
         activations=_activations(spec, config, item),
         graphs=sum(map(len, graph_sizes(config))) * spec.layers * GRAPH_BYTES_PER_LAYER,
         loading=SLAB_ELEMENTS * 4 * (6 if packs(spec, config) else 3) + _waiting(spec),
@@ -170,7 +169,11 @@ def _activations(spec: ModelSpec, config: EngineConfig, item: int) -> int:
     total += (2 * rows + 2 * SCORED_ROWS) * spec.vocab_size * 4  # the logits, a copy to score, and their scores
     if "cuda" in config.backends:
         sizes = scratch(spec, config)
-        return total + (sizes.normed + sizes.wide + sizes.unpacked) * item + (sizes.attention + sizes.sample) * 4
+        return (
+            total
+            + (sizes.normed + sizes.wide + sizes.unpacked) * item
+            + (sizes.attention + rows * SAMPLE_PARTS * 4) * 4
+        )
     # The reference ops allocate as they go: the largest of a gated product, attention and the head.
     context = config.max_request_tokens
     gated = tokens * (3 * inner * item + 3 * spec.hidden_size * 4)

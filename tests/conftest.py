@@ -25,3 +25,20 @@ def model_folder(name):
 @pytest.fixture(scope="session")
 def smollm():
     return model_folder(SMOLLM)
+
+
+@pytest.fixture(scope="session", params=["native", "orin"])
+def gpu(request):
+    """Engine settings for this GPU's own pack, and for Orin's PTX confined to an Orin Nano's 8 SMs."""
+    import torch
+
+    from toolkit.build import PackSpec, build_pack
+
+    if request.param == "orin":
+        spec, sm_count = PackSpec("12.6", ("87",)), 8
+    else:
+        spec, sm_count = PackSpec(torch.version.cuda, ("{}{}".format(*torch.cuda.get_device_capability()),)), None
+    if torch.cuda.get_device_properties(0).multi_processor_count <= 20:  # a Jetson is small enough as it is
+        sm_count = None
+    pack = str(build_pack(spec).folder)
+    return {"device": "cuda", "dtype": "bfloat16", "backends": ("cuda",), "kernel_pack": pack, "sm_count": sm_count}

@@ -22,10 +22,23 @@ class Decoder:
             torch.tensor(spec.rope.axes, dtype=torch.int32, device=device),
             spec.rope.gain,
         )
-        cache = empty(spec.layers, 2, config.pages, PAGE_SIZE, spec.kv_heads, spec.head_dim)
+        heads = (spec.layers, 2, config.pages, PAGE_SIZE, spec.kv_heads)
+        if config.kv_cache_dtype == "int8":
+            cache, scales = empty(*heads, spec.head_dim, dtype=torch.int8), empty(*heads, dtype=torch.float32)
+        else:
+            cache, scales = empty(*heads, spec.head_dim), None
         self.attention = [
-            Attention(keys, values, spec.head_dim**-0.5, window, layer.q_norm, layer.k_norm)
-            for (keys, values), window, layer in zip(cache, spec.windows, weights.layers, strict=True)
+            Attention(
+                keys=cache[index, 0],
+                values=cache[index, 1],
+                scale=spec.head_dim**-0.5,
+                window=spec.windows[index],
+                q_norm=layer.q_norm,
+                k_norm=layer.k_norm,
+                key_scales=None if scales is None else scales[index, 0],
+                value_scales=None if scales is None else scales[index, 1],
+            )
+            for index, layer in enumerate(weights.layers)
         ]
         tokens = config.chunked_prefill_size
         self.hidden = empty(tokens, spec.hidden_size).zero_()

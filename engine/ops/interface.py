@@ -47,6 +47,9 @@ class Attention:
     window: int | None = None
     q_norm: Norm | None = None
     k_norm: Norm | None = None
+    key_scales: Tensor | None = None
+    """float32 [pages, PAGE_SIZE, kv_heads], if the cache is int8."""
+    value_scales: Tensor | None = None
 
 
 @dataclass(frozen=True)

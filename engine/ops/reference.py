@@ -33,6 +33,24 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, scale: 
     return F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)[0].transpose(0, 1)
 
 
+class _Cache:
+    """A layer's keys or values by slot. In int8, each head of each token has its own scale."""
+
+    def __init__(self, pages: Tensor, scales: Tensor | None) -> None:
+        self.heads = pages.flatten(0, 1)
+        self.scales = None if scales is None else scales.flatten(0, 1)[..., None]
+
+    def write(self, slots: Tensor, heads: Tensor) -> None:
+        if self.scales is not None:
+            self.scales[slots] = scales = heads.abs().amax(-1, keepdim=True).float().clamp(min=1e-20) / 127
+            heads = (heads / scales).round().to(torch.int8)
+        self.heads.index_copy_(0, slots, heads)
+
+    def read(self, slots: Tensor, dtype: torch.dtype) -> Tensor:
+        heads = self.heads.index_select(0, slots)
+        return heads if self.scales is None else (heads * self.scales[slots]).to(dtype)
+
+
 class ReferenceOps:
     def embed(self, table: Matrix, batch: Batch, sampled: Tensor, history: Tensor, out: Tensor) -> None:
         ids, slots = batch.tokens[:, 0], batch.tokens[:, 1]
@@ -63,14 +81,14 @@ class ReferenceOps:
             out.copy_(y)
 
     def attention(self, qkv: Tensor, rotation: Tensor, layer: Attention, batch: Batch, out: Tensor) -> None:
-        keys, values = layer.keys.flatten(0, 1), layer.values.flatten(0, 1)  # [slots, kv_heads, head_dim]
-        _, kv_heads, head_dim = keys.shape
+        keys, values = _Cache(layer.keys, layer.key_scales), _Cache(layer.values, layer.value_scales)
+        kv_heads, head_dim = layer.keys.shape[2:]
         q, k, v = qkv.view(len(qkv), -1, head_dim).tensor_split((-2 * kv_heads, -kv_heads), 1)
         q, k = rotate(rms_norm(q, layer.q_norm), rotation), rotate(rms_norm(k, layer.k_norm), rotation)
         for tokens, slots in batch.layout:
             fresh = slots[tokens.start - tokens.stop :]
-            keys.index_copy_(0, fresh, k[tokens])
-            values.index_copy_(0, fresh, v[tokens])
+            keys.write(fresh, k[tokens])
+            values.write(fresh, v[tokens])
         for tokens, slots in batch.layout:
             count, mask = tokens.stop - tokens.start, None
             if layer.window:
@@ -79,7 +97,7 @@ class ReferenceOps:
                 past = len(slots) - count
                 mask = torch.ones(count, len(slots), dtype=torch.bool, device=qkv.device).tril_(past)
                 mask = mask.triu_(past - layer.window + 1) if layer.window else mask
-            seen = keys.index_select(0, slots), values.index_select(0, slots)
+            seen = keys.read(slots, q.dtype), values.read(slots, q.dtype)
             out[tokens] = _attend(q[tokens], *seen, mask, layer.scale).flatten(1)
 
     def varlen_attention(self, q: Tensor, k: Tensor, v: Tensor, starts: Tensor, longest: int, out: Tensor) -> None:

@@ -1,0 +1,102 @@
+"""Launches the attention ops."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from engine.config import PAGE_SIZE
+from engine.footprint import ATTENTION_PARTS, Scratch
+from engine.ops.cuda.driver import Kernels
+from engine.ops.cuda.linear import ceil_div
+from engine.ops.cuda.structs import AttentionArgs, VarlenArgs, pointers
+from engine.ops.interface import Attention, Batch
+
+HEAD_DIMS = (64, 128)
+VARLEN_HEAD_DIMS = (64, 80, 128)
+LARGEST_GROUP = 16
+NO_WINDOW = 1 << 30
+LOG2_E = math.log2(math.e)
+
+
+class DecodePlan(NamedTuple):
+    parts: int
+    warps: int
+    part_pages: int
+
+
+def plan_decode(pairs: int, head_dim: int, sm_count: int) -> DecodePlan:
+    """`pairs` counts sequences times KV heads. Lengths are unknown here, so the kernel leaves spare parts idle."""
+    warps = 512 // head_dim  # about 70 KiB of pages in flight
+    parts = max(min(2 * sm_count // pairs, ATTENTION_PARTS // pairs, 32), 1)
+    return DecodePlan(parts, warps, part_pages=2 * warps)
+
+
+def plan_block_warps(rows: int, others: int, sm_count: int) -> int:
+    """Blocks of 128 query rows read the keys half as often as blocks of 64, if there are enough to fill the GPU."""
+    return 8 if rows > 64 and rows * others >= 4 * 128 * sm_count else 4
+
+
+def _tile_bytes(rows: int, head_dim: int) -> int:
+    return 2 * rows * (head_dim + 8)
+
+
+class AttentionLauncher:
+    def __init__(self, kernels: Kernels, sizes: Scratch, dtype: str, device: str) -> None:
+        self._kernels, self._dtype = kernels, dtype
+        self._parts = torch.empty(sizes.attention, dtype=torch.float32, device=device)
+        self._counters = torch.zeros(ATTENTION_PARTS, dtype=torch.int32, device=device)
+
+    def paged(self, qkv: Tensor, rotation: Tensor, layer: Attention, batch: Batch, out: Tensor) -> None:
+        kernels, (kv_heads, head_dim) = self._kernels, layer.keys.shape[2:]
+        heads, decodes, suffix = out.shape[1] // head_dim, batch.decodes, f"{head_dim}_{self._dtype}"
+        prefills = batch.sequences.shape[0] - decodes
+        decode = plan_decode(max(decodes, 1) * kv_heads, head_dim, kernels.sm_count)
+        args = AttentionArgs(
+            *pointers(qkv, rotation, *(norm.weight if norm else None for norm in (layer.q_norm, layer.k_norm))),
+            *pointers(layer.keys, layer.values, layer.key_scales, layer.value_scales),
+            *pointers(batch.tokens, batch.sequences, batch.pages, out, self._parts, self._counters),
+            *(heads, kv_heads, layer.window or NO_WINDOW, decodes, decode.part_pages),
+            *(layer.scale * LOG2_E, layer.q_norm.eps if layer.q_norm else 0),
+        )
+        if prefills:
+            grid = (qkv.shape[0] - decodes, ceil_div(heads + 2 * kv_heads, 8), 1)
+            kernels.launch("prefill_attention", f"rotate_and_cache_{suffix}", grid, 256, args)
+            rows = batch.longest_query * heads // kv_heads
+            warps = plan_block_warps(rows, kv_heads, kernels.sm_count)
+            grid = (kv_heads, ceil_div(rows, 16 * warps), prefills)
+            kernels.launch(
+                "prefill_attention", f"prefill_attention_{suffix}", grid, 32 * warps, args, _tile_bytes(256, head_dim)
+            )
+        if decodes:
+            shared = 8 * head_dim + _tile_bytes(LARGEST_GROUP + 2 + 4 * PAGE_SIZE * decode.warps, head_dim)
+            grid = (decode.parts, kv_heads, decodes)
+            # It reads the cache before it waits, and may share pages that this step's prefills are writing.
+            kernels.launch(
+                "decode_attention",
+                f"decode_attention_{suffix}",
+                grid,
+                32 * decode.warps,
+                args,
+                shared,
+                early=not prefills,
+            )
+
+    def varlen(self, q: Tensor, k: Tensor, v: Tensor, starts: Tensor, longest: int, out: Tensor) -> None:
+        (_, heads, head_dim), runs = q.shape, starts.shape[0] - 1
+        if (
+            head_dim % 8
+            or head_dim > VARLEN_HEAD_DIMS[-1]
+            or any(x.stride()[1:] != (head_dim, 1) for x in (q, k, v, out))
+        ):
+            raise ValueError(f"varlen_attention needs adjacent heads of a multiple of 8 up to 128, not {q.shape}")
+        padded = next(size for size in VARLEN_HEAD_DIMS if size >= head_dim)
+        strides = (x.stride(0) for x in (q, k, v, out))
+        args = VarlenArgs(*pointers(q, k, v, out, starts), *strides, head_dim, head_dim**-0.5 * LOG2_E)
+        warps = plan_block_warps(longest, heads * runs, self._kernels.sm_count)
+        grid = (ceil_div(longest, 16 * warps), heads, runs)
+        shared = _tile_bytes(128 if longest <= 64 else 256, padded)  # one tile of keys needs no second stage
+        self._kernels.launch(
+            "varlen_attention", f"varlen_attention_{padded}_{self._dtype}", grid, 32 * warps, args, shared
+        )

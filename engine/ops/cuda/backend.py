@@ -1,0 +1,78 @@
+"""The ops on our own kernels. Every buffer is allocated here, once: no launcher allocates or waits."""
+
+import torch
+from torch import Tensor
+
+from engine.config import EngineConfig
+from engine.errors import OutpostError
+from engine.footprint import SAMPLE_PARTS, Scratch, scratch
+from engine.models.spec import ModelSpec
+from engine.ops.cuda.attention import HEAD_DIMS, LARGEST_GROUP, AttentionLauncher
+from engine.ops.cuda.driver import Driver, Kernels
+from engine.ops.cuda.linear import LinearLauncher, ceil_div
+from engine.ops.cuda.structs import EmbedArgs, RotaryArgs, SampleArgs, describe, pointers
+from engine.ops.interface import Batch, Matrix, Rotary
+
+HISTOGRAM_BINS = 2048
+LARGEST_SAMPLE_PART = 8192
+
+
+class CudaOps:
+    def __init__(self, kernels: Kernels, sizes: Scratch, dtype: str, device: str = "cuda") -> None:
+        self.declined: dict[str, str] = {}
+        self._kernels, self._dtype = kernels, dtype
+        self.linear = LinearLauncher(kernels, sizes, dtype, device)
+        attention = AttentionLauncher(kernels, sizes, dtype, device)
+        self.attention, self.varlen_attention = attention.paged, attention.varlen
+        self._parts = torch.empty(sizes.logit_rows, SAMPLE_PARTS, 4, dtype=torch.float32, device=device)
+        self._counters = torch.zeros(sizes.logit_rows, dtype=torch.int32, device=device)
+
+    def embed(self, table: Matrix, batch: Batch, sampled: Tensor, history: Tensor, out: Tensor) -> None:
+        matrix, bits = describe(table)
+        args = EmbedArgs(matrix, *pointers(batch.tokens, sampled, history, out))
+        warps = min(ceil_div(matrix.columns, 256 if bits == 16 else 64), 32)
+        self._kernels.launch(
+            "embed", f"embed_{bits}_{self._dtype}", (out.shape[0], 1, 1), 32 * warps, args, early=False
+        )
+
+    def rotary(self, rotary: Rotary, batch: Batch, out: Tensor) -> None:
+        args = RotaryArgs(*pointers(batch.tokens, rotary.frequencies, rotary.axes, out), rotary.gain)
+        self._kernels.launch("embed", "rotary", (out.shape[0], 1, 1), out.shape[1] // 2, args)
+
+    def sample(self, logits: Tensor, rows: Tensor, batch: Batch, history: Tensor, out: Tensor) -> None:
+        count, vocabulary = logits.shape
+        parts = min(self._kernels.sm_count // count, SAMPLE_PARTS, ceil_div(vocabulary, HISTOGRAM_BINS))
+        parts = max(parts, ceil_div(vocabulary, LARGEST_SAMPLE_PART))
+        args = SampleArgs(*pointers(logits, rows, batch.pages, history, self._parts, self._counters, out), vocabulary)
+        shared = 4 * max(ceil_div(vocabulary, parts), HISTOGRAM_BINS)
+        # A row's last block may go over the vocabulary alone. Where rows are few, it needs all of an SM.
+        threads = 1024 if count * parts <= 2 * self._kernels.sm_count else 256
+        self._kernels.launch("sample", "sample", (parts, count, 1), threads, args, shared)
+
+
+def load(config: EngineConfig, spec: ModelSpec | None) -> CudaOps:
+    if config.device != "cuda" or not torch.cuda.is_available():
+        raise OutpostError("No GPU is in use.", "Run `toolkit env` to see why, or choose a GPU recipe.")
+    if config.dtype == "float32":
+        raise OutpostError("The kernels work in 16 bits.", "Pass --dtype bfloat16 or float16.")
+    if config.kernel_pack is None:
+        raise OutpostError("There is no kernel pack.", "Run `toolkit build`.")
+    ops = CudaOps(
+        Driver(config.kernel_pack, config.sm_count), scratch(spec, config) if spec else Scratch(), config.dtype
+    )
+    ops.declined = _declined(spec) if spec else {}
+    return ops
+
+
+def _declined(spec: ModelSpec) -> dict[str, str]:
+    declined = {}
+    if spec.head_dim not in HEAD_DIMS or spec.heads > LARGEST_GROUP * spec.kv_heads:
+        declined["attention"] = (
+            f"the kernels take heads of {' or '.join(map(str, HEAD_DIMS))} channels, up to {LARGEST_GROUP} for each KV "
+            f"head; this model has {spec.head_dim} and {spec.heads // spec.kv_heads}."
+        )
+    if spec.hidden_size % 8 or spec.intermediate_size % 8:
+        declined["embed"] = declined["linear"] = "the kernels take widths that are multiples of 8."
+    if spec.vocab_size > SAMPLE_PARTS * LARGEST_SAMPLE_PART:
+        declined["sample"] = f"the kernel takes vocabularies of up to {SAMPLE_PARTS * LARGEST_SAMPLE_PART} tokens."
+    return declined

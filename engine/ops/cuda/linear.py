@@ -1,0 +1,149 @@
+"""Launches the `linear` op: our fused kernel for a few tokens, and cuBLAS between small kernels for many."""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from engine.footprint import Scratch
+from engine.ops.cuda.driver import SHARED_MEMORY, Kernels
+from engine.ops.cuda.structs import GateArgs, LinearArgs, NormArgs, UnpackArgs, describe, pointers
+from engine.ops.interface import Linear, Matrix, Norm
+from engine.ops.packed import TILE_ROWS, UNIT_COLUMNS, Packed
+
+STORE, ADD, GATE, STORE_FLOAT = range(4)
+
+FUSED_TOKENS = {16: 32, 8: 64, 4: 96}
+"""By bits, the most tokens that our kernel takes. It reads the weights once for every 32; going through cuBLAS
+instead costs a packed weight four more bytes, written and read back in 16 bits."""
+
+
+class Plan(NamedTuple):
+    block_tokens: int
+    blocks: int
+    warps: int
+    split_shift: int
+    stage_shift: int
+    slab_units: int
+    prefetch: int
+    shared: int
+    fuses_norm: bool
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+@cache
+def plan(rows: int, columns: int, bits: int, tokens: int, normed: bool, sm_count: int, overlaps: bool) -> Plan:
+    tiles, units = ceil_div(rows, TILE_ROWS), columns // UNIT_COLUMNS
+    # Sixteen warps take all of an SM's registers. Eight leave room for the next kernel to start loading its weights.
+    warps = 8 if overlaps and rows * columns * bits // 8 < sm_count * (96 << 10) else 16
+    blocks = min(tiles, sm_count)
+
+    def steps(shift: int) -> int:
+        """A warp's units, and about two more for each tile that it finishes."""
+        return ceil_div(ceil_div(tiles, blocks), warps >> shift) * (ceil_div(units, 1 << shift) + 2)
+
+    return lay_out(columns, bits, tokens, normed, blocks, warps, min(range(warps.bit_length()), key=steps), 0)
+
+
+def lay_out(
+    columns: int, bits: int, tokens: int, normed: bool, blocks: int, warps: int, split_shift: int, prefetch: int
+) -> Plan:
+    """Fits a block's input into shared memory, as kernels/linear.cu arranges it."""
+    block_tokens = 8 if tokens <= 8 else 16 if tokens <= 16 else 32
+    tokens, units = min(tokens, block_tokens), columns // UNIT_COLUMNS
+    fixed = warps * block_tokens * 64 + tokens * (64 if bits == 16 else 16)
+    fuses_norm = normed and fixed + 2 * (tokens + 1) * columns <= SHARED_MEMORY
+    slab_units = ceil_div(units, ceil_div(units, (SHARED_MEMORY - fixed) // (2 * UNIT_COLUMNS * tokens)))
+    stage_shift = min(max(warps // tokens, 1), 8).bit_length() - 1
+    shared = fixed + 2 * (tokens * slab_units * UNIT_COLUMNS + fuses_norm * columns)
+    return Plan(block_tokens, blocks, warps, split_shift, stage_shift, slab_units, prefetch, shared, fuses_norm)
+
+
+class LinearLauncher:
+    def __init__(self, kernels: Kernels, sizes: Scratch, dtype: str, device: str) -> None:
+        self._kernels, self._dtype = kernels, dtype
+        self._normed, self._wide, self._unpacked = (
+            torch.empty(size, dtype=getattr(torch, dtype), device=device)
+            for size in (sizes.normed, sizes.wide, sizes.unpacked)
+        )
+
+    def __call__(self, x: Tensor, layer: Linear, out: Tensor, norm: Norm | None = None, add: bool = False) -> None:
+        weight, kernels = layer.weight, self._kernels
+        (rows, columns), tokens = weight.shape, x.shape[0]
+        bits, order = (weight.bits, weight.order) if isinstance(weight, Packed) else (16, None)
+        room = self._normed.shape[0] // columns if norm or order is not None else tokens
+        if tokens > room:
+            for start in range(0, tokens, room):
+                self(x[start : start + room], layer, out[start : start + room], norm, add)
+            return
+        if tokens > FUSED_TOKENS[bits] or columns % UNIT_COLUMNS:
+            self._through_cublas(self._prepare(x, norm, order), layer, out, add)
+            return
+
+        how = plan(rows, columns, bits, tokens, norm is not None, kernels.sm_count, kernels.overlaps)
+        if order is not None or not how.fuses_norm:
+            x, norm = self._prepare(x, norm, order), None
+        epilogue = GATE if layer.gated else ADD if add else STORE_FLOAT if out.dtype == torch.float32 else STORE
+        args = LinearArgs(
+            describe(weight)[0],
+            *pointers(x, norm.weight if norm else None, layer.bias, out),
+            *(tokens, out.stride(0), epilogue, how.split_shift, how.stage_shift, how.slab_units, how.prefetch),
+            norm.eps if norm else 0,
+        )
+        grid = (how.blocks, ceil_div(tokens, how.block_tokens), 1)
+        kernels.launch(
+            "linear", f"linear_{bits}_{how.block_tokens}_{self._dtype}", grid, 32 * how.warps, args, how.shared
+        )
+
+    def _prepare(self, x: Tensor, norm: Norm | None, order: Tensor | None) -> Tensor:
+        """`x` normed, and with its columns in the weights' order."""
+        if norm is None and order is None:
+            return x
+        out = self._normed[: x.numel()].view(x.shape)
+        args = NormArgs(*pointers(x, norm.weight if norm else None, order, out), x.shape[1], norm.eps if norm else 0)
+        self._kernels.launch("elementwise", f"norm_{self._dtype}", (x.shape[0], 1, 1), 256, args)
+        return out
+
+    def _through_cublas(self, x: Tensor, layer: Linear, out: Tensor, add: bool) -> None:
+        (rows, columns), tokens = layer.weight.shape, x.shape[0]
+        room = self._wide.shape[0] // tokens if layer.gated else rows
+        if isinstance(layer.weight, Packed):
+            room = min(room, self._unpacked.shape[0] // columns)
+        step = rows
+        if room < rows:  # equal slabs, in whole tiles of cuBLAS's own where they fit
+            whole = 256 if room >= 1024 else TILE_ROWS
+            step = ceil_div(ceil_div(rows, ceil_div(rows, room // whole * whole)), whole) * whole
+        for start in range(0, rows, step):
+            stop = min(start + step, rows)
+            weight = self._dense(layer.weight, start, stop).T
+            bias = None if layer.bias is None else layer.bias[start:stop]
+            y = self._wide[: tokens * (stop - start)].view(tokens, -1) if layer.gated else out[:, start:stop]
+            if add:
+                (y if bias is None else y.add_(bias)).addmm_(x, weight)
+            elif bias is not None:
+                torch.addmm(bias, x, weight, out=y)
+            elif y.dtype == x.dtype:
+                torch.mm(x, weight, out=y)
+            else:
+                torch.mm(x, weight, y.dtype, out=y)
+            if layer.gated:
+                width = (stop - start) // 2
+                args = GateArgs(*pointers(y, out[:, start // 2 :]), width, out.stride(0))
+                self._kernels.launch(
+                    "elementwise", f"gate_{self._dtype}", (tokens, ceil_div(width, 2048), 1), 256, args
+                )
+
+    def _dense(self, weight: Matrix, start: int, stop: int) -> Tensor:
+        if not isinstance(weight, Packed):
+            return weight[start:stop]
+        matrix, bits = describe(weight if stop - start == weight.rows else weight.slab(start, stop))
+        out = self._unpacked[: matrix.rows * matrix.columns].view(matrix.rows, -1)
+        grid = (ceil_div(matrix.rows, TILE_ROWS), ceil_div(matrix.columns, 8 * UNIT_COLUMNS), 1)
+        self._kernels.launch(
+            "elementwise", f"unpack_{bits}_{self._dtype}", grid, 256, UnpackArgs(matrix, out.data_ptr())
+        )
+        return out

@@ -1,0 +1,72 @@
+"""The Python twin of each kernel's argument struct. A test compares their layouts with the sources'."""
+
+from ctypes import Structure, c_float, c_int, c_void_p
+
+from torch import Tensor
+
+from engine.ops import interface
+from engine.ops.packed import Packed
+
+
+def _fields(pointers: str, ints: str = "", floats: str = "") -> list[tuple[str, type]]:
+    kinds = ((pointers, c_void_p), (ints, c_int), (floats, c_float))
+    return [(name, kind) for names, kind in kinds for name in names.split()]
+
+
+class Matrix(Structure):
+    _fields_ = _fields("data scales zeros", "rows columns group_shift")
+
+
+class LinearArgs(Structure):
+    _fields_ = (
+        ("matrix", Matrix),
+        *_fields("x norm bias out", "tokens out_stride epilogue split_shift stage_shift slab_units prefetch", "eps"),
+    )
+
+
+class NormArgs(Structure):
+    _fields_ = _fields("x weight order out", "columns", "eps")
+
+
+class GateArgs(Structure):
+    _fields_ = _fields("pairs out", "columns out_stride")
+
+
+class UnpackArgs(Structure):
+    _fields_ = (("matrix", Matrix), *_fields("out"))
+
+
+class EmbedArgs(Structure):
+    _fields_ = (("matrix", Matrix), *_fields("tokens sampled history out"))
+
+
+class RotaryArgs(Structure):
+    _fields_ = _fields("tokens frequencies axes out", "", "gain")
+
+
+class AttentionArgs(Structure):
+    _fields_ = _fields(
+        "qkv rotation q_norm k_norm keys values key_scales value_scales tokens sequences pages out parts counters",
+        "heads kv_heads window first part_pages",
+        "scale eps",
+    )
+
+
+class VarlenArgs(Structure):
+    _fields_ = _fields("q k v out starts", "q_stride k_stride v_stride out_stride head_dim", "scale")
+
+
+class SampleArgs(Structure):
+    _fields_ = _fields("logits draws pages history parts counters out", "vocabulary")
+
+
+def pointers(*tensors: Tensor | None) -> list[int | None]:
+    return [None if tensor is None else tensor.data_ptr() for tensor in tensors]
+
+
+def describe(weight: interface.Matrix) -> tuple[Matrix, int]:
+    """The matrix as kernels take it, and its bits."""
+    if isinstance(weight, Packed):
+        data = pointers(weight.codes, weight.scales, weight.zeros)
+        return Matrix(*data, *weight.shape, weight.group.bit_length() - 1), weight.bits
+    return Matrix(weight.data_ptr(), None, None, *weight.shape, 0), 16

@@ -1,0 +1,181 @@
+"""Runs one op of a back end on random data, and compares the result with the reference op's."""
+
+import itertools
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from engine.config import PAGE_SIZE
+from engine.errors import OutpostError
+from engine.ops.interface import Attention, Batch, Linear, Matrix, Norm, Ops, Rotary
+from engine.ops.packed import Packed, round_to_nearest
+from engine.ops.reference import ReferenceOps
+from engine.ops.sampling import pack_row
+from engine.scheduling.request import Request, SamplingParams
+
+REFERENCE = ReferenceOps()
+
+
+@dataclass
+class Comparison:
+    """Each method raises OutpostError on a mismatch. Outputs and unused cache start as NaN, so misuse shows."""
+
+    ops: Ops
+    dtype: torch.dtype
+    device: str
+
+    def __post_init__(self) -> None:
+        self._random = torch.Generator().manual_seed(0)
+
+    def embed(self, tokens: int, rows: int, columns: int, bits: int = 16) -> None:
+        table, batch = self._matrix(rows, columns, bits), self._batch([(tokens, tokens)], padding=1)
+        batch.tokens[:tokens, 0] = self._ints([-2, rows - 1, *range(5, rows, 7)][:tokens])
+        results = []
+        for ops in (self.ops, REFERENCE):
+            history, out = self._ints([0] * PAGE_SIZE * len(batch.pages)), self._nans(tokens + 1, columns)
+            ops.embed(table, batch, self._ints([3, 8]), history, out)
+            results.append(torch.cat((out.flatten().float(), history.float())))
+        self._require(torch.equal(*results), "embed", "other embeddings or ids")
+
+    def rotary(self, tokens: int, head_dim: int) -> None:
+        pairs, batch = head_dim // 2, self._batch([(tokens, tokens)])
+        batch.tokens[:, 2:] = torch.randint(100_000, (tokens, 3), generator=self._random)
+        frequencies = 1e6 ** -(torch.arange(pairs, device=self.device) / pairs)
+        rotary = Rotary(frequencies, self._ints([pair % 3 for pair in range(pairs)]), gain=1.2)
+        found, expected = self._nans(2, tokens, head_dim).float()
+        self.ops.rotary(rotary, batch, found)
+        REFERENCE.rotary(rotary, batch, expected)
+        self._compare("rotary", found, expected, torch.float32)
+
+    def linear(self, tokens: int, rows: int, columns: int, bits: int = 16, group: int = 32, features: str = "") -> None:
+        """`features` may name: norm, bias, order, and one of gated, add and float."""
+        weight = self._matrix(rows, columns, bits, group)
+        if "order" in features and isinstance(weight, Packed):
+            weight = replace(weight, order=self._ints(torch.randperm(columns, generator=self._random).tolist()))
+        layer = Linear(weight, self._normal(rows) if "bias" in features else None, "gated" in features)
+        norm = Norm(1 + self._normal(columns) / 4, 1e-2) if "norm" in features else None
+        x = self._normal(tokens, columns) * (1 + self._normal(tokens, 1).abs())
+        shape = (tokens, rows // 2 if layer.gated else rows)
+        found = self._normal(*shape) if "add" in features else self._nans(*shape)
+        found = found.float() if "float" in features else found
+        expected = found.clone()
+        self.ops.linear(x, layer, found, norm, "add" in features)
+        REFERENCE.linear(x, layer, expected, norm, "add" in features)
+        self._compare("linear", found, expected)
+
+    def attention(
+        self,
+        sequences: Sequence[tuple[int, int]],
+        heads: int,
+        kv_heads: int,
+        head_dim: int,
+        window: int | None = None,
+        features: str = "",
+    ) -> None:
+        """`sequences` gives new tokens and total length, decodes first. `features` may name: norm, int8, padded."""
+        batch = self._batch(sequences, padding=2 * ("padded" in features))
+        real = sum(count for count, _ in sequences)
+        qkv = self._normal(len(batch.tokens), (heads + 2 * kv_heads) * head_dim)
+        angles = self._normal(len(qkv), head_dim // 2).float()
+        rotation = torch.cat((angles.cos(), angles.sin()), 1)
+        cache = self._nans(2, len(batch.pages), PAGE_SIZE, kv_heads, head_dim)
+        for tokens, slots in batch.layout:
+            past = slots[: tokens.start - tokens.stop]
+            cache.flatten(1, 2)[:, past] = self._normal(2, len(past), kv_heads, head_dim)
+        state = [cache]
+        if "int8" in features:
+            state = [
+                (40 * cache.nan_to_num()).clamp(-127, 127).to(torch.int8),
+                0.02 + cache[..., 0].float().abs() / 100,
+            ]
+        norms = [Norm(1 + self._normal(head_dim) / 4, 1e-2) if "norm" in features else None for _ in range(2)]
+        results = []
+        for ops in (self.ops, REFERENCE):
+            (keys, values), *scales = (part.clone() for part in state)
+            layer = Attention(keys, values, 1.3 * head_dim**-0.5, window, norms[0], norms[1], *itertools.chain(*scales))
+            out = self._nans(len(qkv), heads * head_dim)
+            ops.attention(qkv.clone(), rotation, layer, batch, out)
+            stored = torch.stack((keys, values)) * (scales[0][..., None] if scales else 1)
+            results.append((out[:real], stored.nan_to_num(7).flatten(0, 2)))
+        for found, expected in zip(*results, strict=True):
+            self._compare("attention", found, expected, torch.bfloat16 if "int8" in features else None)
+
+    def varlen_attention(self, lengths: Sequence[int], heads: int, head_dim: int) -> None:
+        q, k, v = self._normal(sum(lengths), 3, heads, head_dim).unbind(1)
+        starts = self._ints([0, *itertools.accumulate(lengths)])
+        found, expected = self._nans(2, *q.shape)
+        self.ops.varlen_attention(q, k, v, starts, max(lengths), found)
+        REFERENCE.varlen_attention(q, k, v, starts, max(lengths), expected)
+        self._compare("varlen_attention", found, expected)
+
+    def sample(self, settings: Sequence[SamplingParams], vocabulary: int, logits: Tensor | None = None) -> list[int]:
+        logits = 2 * self._normal(len(settings), vocabulary).float() if logits is None else logits.to(self.device)
+        length, rows = 40, bytearray()
+        batch = self._batch([(1, length)] * len(settings))
+        history = self._ints([0] * PAGE_SIZE * len(batch.pages))
+        for index, (params, (_, slots)) in enumerate(zip(settings, batch.layout, strict=True)):
+            likeliest = logits[index].nan_to_num().topk(12).indices.int()  # so that penalties change the draw
+            history[slots] = likeliest[torch.randint(12, (length,), generator=self._random)]
+            request = Request("check", [0] * 25, params, deliver=print)
+            request.seed = index
+            rows += pack_row(request, int(batch.sequences[index, 3]), length)
+        draws = torch.frombuffer(rows, dtype=torch.int32).to(self.device)
+        found, expected = self._ints([-7] * len(settings)), self._ints([-7] * len(settings))
+        self.ops.sample(logits.clone(), draws, batch, history, found)
+        REFERENCE.sample(logits.clone(), draws, batch, history, expected)
+        self._require(torch.equal(found, expected), "sample", f"{found.tolist()}, not {expected.tolist()}")
+        return found.tolist()
+
+    def _batch(self, sequences: Sequence[tuple[int, int]], padding: int = 0) -> Batch:
+        """Pages are scattered, and padded as for a graph."""
+        needed = [-(-length // PAGE_SIZE) for _, length in sequences]
+        pages = random.Random(0).sample(range(sum(needed)), sum(needed))
+        tokens: list[list[int]] = []
+        rows = []
+        for (count, length), first in zip(sequences, itertools.accumulate([0, *needed]), strict=False):
+            rows.append([len(tokens), count, length, first])
+            for index in range(length - count, length):
+                tokens.append(
+                    [0, pages[first + index // PAGE_SIZE] * PAGE_SIZE + index % PAGE_SIZE, index, index, index]
+                )
+        counts = [count for count, _ in sequences]
+        return Batch(
+            self._ints(tokens + [[0, -1, 0, 0, 0]] * padding),
+            self._ints(rows + [[0] * 4] * padding),
+            self._ints(pages),
+            decodes=counts.count(1) + padding * (max(counts) == 1),
+            longest_query=max(counts) + padding,
+        )
+
+    def _matrix(self, rows: int, columns: int, bits: int, group: int = 32) -> Matrix:
+        weight = self._normal(rows, columns) * columns**-0.5
+        if bits == 16:
+            return weight
+        packed = Packed.empty(rows, columns, bits, group, self.dtype, weight.device)
+        packed.store(*round_to_nearest(weight, bits, group, self.dtype))
+        return packed
+
+    def _normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._random).to(self.device, self.dtype)
+
+    def _nans(self, *shape: int) -> Tensor:
+        return torch.full(shape, torch.nan, dtype=self.dtype, device=self.device)
+
+    def _ints(self, values: Sequence[object]) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=self.device)
+
+    def _compare(self, op: str, found: Tensor, expected: Tensor, precision: torch.dtype | None = None) -> None:
+        """No value may be off by more than a few roundings of its row's largest."""
+        found, expected = found.float().flatten(1), expected.float().flatten(1)
+        error = float(((found - expected).abs().amax(1) / expected.abs().amax(1)).max())
+        self._require(error <= 5 * torch.finfo(precision or self.dtype).eps + 1e-6, op, f"an error of {error:.2g}")
+
+    def _require(self, holds: bool, op: str, instead: str) -> None:
+        if not holds:
+            raise OutpostError(
+                f"The {op} op does not match the reference in {self.dtype}: it gave {instead}.",
+                "Build the kernels again with `toolkit build`. If it persists, report it with `toolkit env`.",
+            )

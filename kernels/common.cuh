@@ -1,0 +1,97 @@
+#pragma once
+#include "ptx.cuh"
+
+constexpr int PAGE = 16;
+constexpr u32 WHOLE_WARP = 0xffffffff;
+
+// Rows of `Batch.tokens` and `Batch.sequences`.
+struct Token {
+  int id, slot, position[3];
+};
+
+struct Sequence {
+  int first_token, count, length, first_page;
+};
+
+// Defines the kernels `name_float16` and `name_bfloat16`, which run the given call with T as their type.
+#define TYPED_KERNELS(name, threads, Args, ...)                    \
+  KERNEL(name##_float16, threads, Args, using T = float16; __VA_ARGS__) \
+  KERNEL(name##_bfloat16, threads, Args, using T = bfloat16; __VA_ARGS__)
+
+INLINE int lane_id() { return threadIdx.x & 31; }
+INLINE int warp_id() { return threadIdx.x >> 5; }
+INLINE int warp_count() { return blockDim.x >> 5; }
+INLINE int ceil_div(int a, int b) { return (a + b - 1) / b; }
+INLINE float infinity() { return __uint_as_float(0x7f800000); }
+
+template <class V>
+INLINE V& as(void* pointer) {
+  return *static_cast<V*>(pointer);
+}
+
+template <class V>
+INLINE const V& as(const void* pointer) {
+  return *static_cast<const V*>(pointer);
+}
+
+// Over each run of LANES lanes; all of them get the result.
+template <int LANES = 32, class V>
+INLINE V warp_sum(V value) {
+#pragma unroll
+  for (int distance = LANES / 2; distance; distance /= 2) value += __shfl_xor_sync(WHOLE_WARP, value, distance);
+  return value;
+}
+
+template <int LANES = 32>
+INLINE float warp_max(float value) {
+#pragma unroll
+  for (int distance = LANES / 2; distance; distance /= 2)
+    value = fmaxf(value, __shfl_xor_sync(WHOLE_WARP, value, distance));
+  return value;
+}
+
+// For blocks of 32 warps at most. Safe to call again at once.
+INLINE float block_sum(float value) {
+  __shared__ float sums[32];
+  value = warp_sum(value);
+  __syncthreads();
+  if (lane_id() == 0) sums[warp_id()] = value;
+  __syncthreads();
+  return warp_sum(lane_id() < warp_count() ? sums[lane_id()] : 0.f);
+}
+
+// True in the last of `blocks` blocks to get here, which may then read the others' results with __ldcg. It alone
+// combines them, in a fixed order, so the result does not depend on timing. Leaves the counter at zero.
+INLINE bool arrives_last(int* counter, int blocks) {
+  __shared__ bool last;
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    __threadfence();
+    last = atomicAdd(counter, 1) == blocks - 1;
+    if (last) {
+      *counter = 0;
+      __threadfence();
+    }
+  }
+  __syncthreads();
+  return last;
+}
+
+template <class T>
+INLINE float sum_of_squares(const Vec& x) {
+  float sum = 0;
+#pragma unroll
+  for (int i = 0; i < 4; i++) sum += T::low(x.word[i]) * T::low(x.word[i]) + T::high(x.word[i]) * T::high(x.word[i]);
+  return sum;
+}
+
+template <class T>
+INLINE Vec scaled(Vec x, const Vec& weight, float factor) {
+#pragma unroll
+  for (int i = 0; i < 4; i++)
+    x.word[i] = T::pack(T::low(x.word[i]) * factor * T::low(weight.word[i]),
+                        T::high(x.word[i]) * factor * T::high(weight.word[i]));
+  return x;
+}
+
+INLINE float silu_gate(float gate, float up) { return __fdividef(gate * up, 1 + fast_exp2(-1.44269504f * gate)); }

@@ -1,0 +1,224 @@
+// out = weights x input for a few tokens, with the norm before it and the bias, gate or residual after it.
+//
+// The time goes to reading the weights, so they stream straight into registers, a chunk ahead of their use, and
+// the first chunk is asked for before the previous kernel has finished. They are the tensor cores' 16-row operand and
+// the tokens are the 8-column one, so eight tokens cost what one does. The input waits in shared memory.
+#include "matrix.cuh"
+
+enum Epilogue { STORE, ADD, GATE, STORE_FLOAT };
+
+struct LinearArgs {
+  Matrix matrix;
+  const u16* x;
+  const u16* norm;  // only with one slab
+  const u16* bias;
+  void* out;
+  int tokens, out_stride, epilogue;
+  int split_shift;  // 2^this warps share a tile's columns, so that a narrow matrix still fills the GPU
+  int stage_shift;  // 2^this warps, 8 at most, share a token while the input is staged
+  int slab_units;   // the columns of the input that fit shared memory at once
+  int prefetch;     // bytes that each warp asks L2 for while the previous kernel runs
+  float eps;
+};
+
+// A warp's place in its stream of chunks: through its share of a slab, then the slabs, then its tiles.
+template <int CHUNK>
+struct Cursor {
+  int tile, slab, unit, end;
+
+  INLINE void enter_slab(const LinearArgs& a) {
+    const int units = min(a.slab_units, a.matrix.columns / UNIT - slab);
+    const int share = ((units - 1) >> a.split_shift) + 1, part = warp_id() & ((1 << a.split_shift) - 1);
+    unit = slab + part * share;
+    end = min(unit + share, slab + units);
+  }
+
+  INLINE int count(const LinearArgs& a) const { return tile * TILE < a.matrix.rows ? end - unit : 0; }
+
+  // Returns whether it is still in the same slab.
+  INLINE bool advance(const LinearArgs& a) {
+    unit += CHUNK;
+    if (unit < end) return true;
+    slab += a.slab_units;
+    if (slab * UNIT >= a.matrix.columns) slab = 0, tile += gridDim.x * (warp_count() >> a.split_shift);
+    enter_slab(a);
+    return false;
+  }
+};
+
+// Brings some columns of the tokens into `to`, and norms them there.
+template <class T>
+INLINE void stage(const LinearArgs& a, const u16* x, int tokens, int columns, u16* to, int pitch, const u16* norm,
+                  float* squares) {
+  const int sharing = 1 << a.stage_shift, first_token = warp_id() >> a.stage_shift, token_step = warp_count() >> a.stage_shift;
+  const int first = 8 * (threadIdx.x & (32 * sharing - 1)), step = 256 * sharing;
+#pragma unroll 1
+  for (int token = first_token; token < tokens; token += token_step)
+#pragma unroll 1
+    for (int i = first; i < columns; i += step) copy_async(to + token * pitch + i, x + token * a.matrix.columns + i);
+  commit_copies();
+  wait_copies<0>();
+  if (a.norm) {
+#pragma unroll 1
+    for (int token = first_token; token < tokens; token += token_step) {
+      float sum = 0;
+#pragma unroll 2
+      for (int i = first; i < columns; i += step) sum += sum_of_squares<T>(as<Vec>(to + token * pitch + i));
+      sum = warp_sum(sum);
+      if (lane_id() == 0) squares[token * sharing + (warp_id() & (sharing - 1))] = sum;
+    }
+    __syncthreads();
+#pragma unroll 1
+    for (int token = first_token; token < tokens; token += token_step) {
+      float sum = 0;
+#pragma unroll
+      for (int i = 0; i < 8; i++) sum += i < sharing ? squares[token * sharing + i] : 0;
+      const float factor = rsqrtf(__fdividef(sum, columns) + a.eps);
+#pragma unroll 2
+      for (int i = first; i < columns; i += step)
+        as<Vec>(to + token * pitch + i) = scaled<T>(as<Vec>(to + token * pitch + i), as<Vec>(norm + i), factor);
+    }
+  }
+  __syncthreads();
+}
+
+template <int BITS>
+INLINE void prefetch_tiles(const LinearArgs& a, int tile) {
+  const Matrix& m = a.matrix;
+  const int part = warp_id() & ((1 << a.split_shift) - 1), share = 2 * BITS * m.columns >> a.split_shift;
+  for (int left = a.prefetch; left > 0 && (tile + 1) * TILE <= m.rows; left -= share) {
+    prefetch_to_l2(m.data + ((u64(tile) << a.split_shift) + part) * share, min(share, left));
+    if (BITS < 16 && part == 0) {
+      const u64 groups = m.columns >> m.group_shift;
+      prefetch_to_l2(m.scales + tile * groups * 32, groups * 32);
+      if (groups % 2 == 0) prefetch_to_l2(m.zeros + tile * groups * 2 * BITS, groups * 2 * BITS);  // whole 16 bytes only
+    }
+    tile += gridDim.x * (warp_count() >> a.split_shift);
+  }
+}
+
+template <int OCTETS, class T, int BITS>
+INLINE void multiply(float (&sums)[OCTETS][4], const Unit<T, BITS>& unit, const u16* x, int pitch, int tokens) {
+#pragma unroll
+  for (int run = 0; run < 2; run++) {
+    u32 first[4], second[4];
+    unit.fragment(2 * run, first);
+    unit.fragment(2 * run + 1, second);
+#pragma unroll
+    for (int octet = 0; octet < OCTETS; octet++) {
+      const int token = min(8 * octet + (lane_id() >> 2), tokens - 1);
+      const Vec b = as<Vec>(x + token * pitch + lane_column<BITS>(run) - lane_column<BITS>(0));
+      T::mma(sums[octet], first, b.word[0], b.word[1]);
+      T::mma(sums[octet], second, b.word[2], b.word[3]);
+    }
+  }
+}
+
+// Two adjacent outputs of one token. `before` is what an ADD adds to.
+template <class T>
+INLINE void write_pair(const LinearArgs& a, u64 token, int row, float even, float odd, u32 before) {
+  if (a.epilogue == STORE_FLOAT) {
+    float* out = static_cast<float*>(a.out) + token * a.out_stride + row;
+    out[0] = even;
+    if (row + 1 < a.matrix.rows) out[1] = odd;
+    return;
+  }
+  u16* out = static_cast<u16*>(a.out) + token * a.out_stride;
+  if (a.epilogue == GATE) out[row / 2] = T::pack(silu_gate(even, odd), 0);
+  else as<u32>(out + row) = T::pack(even + T::low(before), odd + T::high(before));
+}
+
+// OCTETS is the tokens of one block, in eights.
+template <class T, int BITS, int OCTETS>
+INLINE void linear(const LinearArgs& a) {
+  constexpr int HALF = BITS == 4 ? 4 : 2;  // units in half a chunk; a chunk and the sums must fit 128 registers
+  constexpr int PAD = BITS == 16 ? 32 : 8;   // puts the 16-byte reads of two tokens into different banks
+  const Matrix& m = a.matrix;
+  const int g = lane_id() >> 2, t = lane_id() & 3, split = 1 << a.split_shift;
+  const int first_token = blockIdx.y * 8 * OCTETS, tokens = min(8 * OCTETS, a.tokens - first_token);
+  const int pitch = a.slab_units * UNIT + PAD;
+  const bool leader = (warp_id() & (split - 1)) == 0, one_slab = a.slab_units * UNIT >= m.columns;
+
+  float* partial = reinterpret_cast<float*>(shared_memory());                   // [warps, OCTETS, 32, 4]
+  u16* input = reinterpret_cast<u16*>(partial + warp_count() * OCTETS * 128);  // [tokens, pitch]
+  u16* norm = input + tokens * pitch;                                           // [columns]
+
+  Cursor<2 * HALF> at{int(blockIdx.x + (warp_id() >> a.split_shift) * gridDim.x), 0};
+  at.enter_slab(a);
+  Unit<T, BITS> halves[2][HALF] = {};
+  const auto load = [&](int half) { load_units(halves[half], m, at.tile, at.unit + half * HALF, at.count(a) - half * HALF); };
+  u32 bias = 0;
+  const auto load_bias = [&] { load_constant<4>(bias, a.bias + at.tile * TILE + 2 * g, a.bias && at.tile * TILE + 2 * g < m.rows); };
+  let_next_start();
+  load(0);
+  load(1);
+  load_bias();
+  if (a.norm)
+    for (int column = 8 * threadIdx.x; column < m.columns; column += 8 * blockDim.x) copy_async(norm + column, a.norm + column);
+  if (lane_id() == 0) prefetch_tiles<BITS>(a, at.tile);
+  wait_for_previous();
+
+  for (int round = blockIdx.x; round * TILE < m.rows; round += gridDim.x * (warp_count() >> a.split_shift)) {
+    const int row = at.tile * TILE + 2 * g;
+    const bool writes = leader && row < m.rows;
+    float sums[OCTETS][4] = {};
+    u32 before[2 * OCTETS] = {};
+#pragma unroll
+    for (int i = 0; i < 2 * OCTETS; i++) {
+      const int token = i / 2 * 8 + 2 * t + i % 2;
+      if (a.epilogue == ADD && writes && token < tokens)
+        before[i] = as<u32>(static_cast<u16*>(a.out) + u64(first_token + token) * a.out_stride + row);
+    }
+
+    do {
+      if (!one_slab) __syncthreads();
+      if (!one_slab || round == blockIdx.x)
+        stage<T>(a, a.x + u64(first_token) * m.columns + at.slab * UNIT, tokens,
+                 min(a.slab_units * UNIT, m.columns - at.slab * UNIT), input, pitch, norm, partial);
+      for (bool more = true; more;) {
+        const u16* x = input + (at.unit - at.slab) * UNIT + lane_column<BITS>(0);
+        const int count = at.count(a);
+        more = at.advance(a);
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+#pragma unroll
+          for (int i = 0; i < HALF; i++)
+            if (half * HALF + i < count) multiply<OCTETS>(sums, halves[half][i], x + (half * HALF + i) * UNIT, pitch, tokens);
+          load(half);  // of the next chunk, while the other half is multiplied
+        }
+      }
+    } while (at.slab);
+
+    if (split > 1) {
+      float4* mine = reinterpret_cast<float4*>(partial) + warp_id() * OCTETS * 32 + lane_id();
+      if (round != blockIdx.x) __syncthreads();
+#pragma unroll
+      for (int octet = 0; octet < OCTETS; octet++)
+        mine[32 * octet] = {sums[octet][0], sums[octet][1], sums[octet][2], sums[octet][3]};
+      __syncthreads();
+#pragma unroll 4
+      for (int other = 1; leader && other < split; other++)
+#pragma unroll
+        for (int octet = 0; octet < OCTETS; octet++) {
+          const float4 theirs = mine[32 * (other * OCTETS + octet)];
+          sums[octet][0] += theirs.x, sums[octet][1] += theirs.y, sums[octet][2] += theirs.z, sums[octet][3] += theirs.w;
+        }
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * OCTETS; i++) {
+      const int token = i / 2 * 8 + 2 * t + i % 2;
+      if (writes && token < tokens)
+        write_pair<T>(a, first_token + token, row, sums[i / 2][i % 2] + T::low(bias), sums[i / 2][2 + i % 2] + T::high(bias),
+                      before[i]);
+    }
+    load_bias();
+  }
+}
+
+#define LINEAR_KERNELS(bits)                                          \
+  TYPED_KERNELS(linear_##bits##_8, 512, LinearArgs, linear<T, bits, 1>)  \
+  TYPED_KERNELS(linear_##bits##_16, 512, LinearArgs, linear<T, bits, 2>) \
+  TYPED_KERNELS(linear_##bits##_32, 512, LinearArgs, linear<T, bits, 4>)
+LINEAR_KERNELS(4)
+LINEAR_KERNELS(8)
+LINEAR_KERNELS(16)

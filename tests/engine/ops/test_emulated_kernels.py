@@ -1,0 +1,59 @@
+import ctypes
+import subprocess
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from engine.errors import OutpostError
+from engine.ops import sampling
+from engine.ops.cuda import structs
+from engine.ops.cuda.backend import CudaOps
+from engine.selfcheck.ops import REFERENCE, Comparison
+from tests.emulator import COMPILER, KERNELS, Emulator
+from tests.engine.ops.kernel_cases import SCRATCH, KernelCases
+
+
+@pytest.fixture(params=[("bfloat16", 3), ("float16", 1)], ids=str)
+def compare(request):
+    dtype, sm_count = request.param
+    kernels = Emulator(request.config.cache.mkdir("emulator"), sm_count)
+    return Comparison(CudaOps(kernels, SCRATCH, dtype, "cpu"), getattr(torch, dtype), "cpu")
+
+
+class TestEmulated(KernelCases):
+    pass
+
+
+def test_the_comparison_notices_one_wrong_value():
+    def linear(x, layer, out, norm, add):
+        REFERENCE.linear(x, layer, out, norm, add)
+        out[-1, -1] += 0.5
+
+    with pytest.raises(OutpostError, match="linear op does not match"):
+        Comparison(SimpleNamespace(linear=linear), torch.bfloat16, "cpu").linear(4, 512, 64)
+
+
+def test_structs_are_laid_out_as_their_python_twins():
+    twins = [each for each in vars(structs).values() if isinstance(each, type) and hasattr(each, "_fields_")]
+    declared = {
+        line.split()[1]
+        for path in KERNELS.iterdir()
+        for line in path.read_text().splitlines()
+        if line.startswith("struct ")
+    }
+    assert {name for name in declared if name.endswith("Args")} | {"Matrix"} == {twin.__name__ for twin in twins}
+
+    kinds = {ctypes.c_int: "is_integral_v", ctypes.c_float: "is_floating_point_v", ctypes.c_void_p: "is_pointer_v"}
+    checks = [f"sizeof(Draw) == {sampling.ROW.size}"]
+    checks += [f"offsetof(Draw, {name}) == {4 * index}" for index, name in enumerate(sampling.Row._fields)]
+    for twin in twins:
+        checks.append(f"sizeof({twin.__name__}) == {ctypes.sizeof(twin)}")
+        for name, kind in twin._fields_:
+            checks.append(f"offsetof({twin.__name__}, {name}) == {getattr(twin, name).offset}")
+            checks.append(f"std::{kinds.get(kind, 'is_class_v')}<decltype({twin.__name__}::{name})>")
+    source = [f'#include "{path}"' for path in KERNELS.glob("*.cu")] + [f"static_assert({check});" for check in checks]
+    compiled = subprocess.run(
+        [*COMPILER, "-fsyntax-only", "-"], input="\n".join(source), text=True, capture_output=True
+    )
+    assert compiled.returncode == 0, compiled.stderr
