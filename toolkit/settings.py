@@ -37,6 +37,10 @@ class Settings(Strict):
         default="auto", description="auto is float32 on a CPU; on a GPU, bfloat16 if the checkpoint is, else float16."
     )
     quantization: Quantization = Field(default="none", description="Shrink the weights as they load.")
+    kv_cache_dtype: Literal["auto", "int8"] = Field(default="auto", description="int8 nearly halves the KV cache.")
+    speculative_num_draft_tokens: int = Field(
+        default=0, ge=0, le=15, description="Guess up to this many tokens ahead from the context; 0 is off."
+    )
 
     host: str = Field(default="127.0.0.1", min_length=1, description="The address to listen on.")
     port: int = Field(default=30000, ge=0, le=65535, description="The port to listen on.")

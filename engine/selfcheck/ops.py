@@ -151,7 +151,7 @@ class Comparison:
         )
 
     def _matrix(self, rows: int, columns: int, bits: int, group: int = 32) -> Matrix:
-        weight = self._normal(rows, columns) * columns**-0.5
+        weight = self._normal(rows, columns).mul_(columns**-0.5)
         if bits == 16:
             return weight
         packed = Packed.empty(rows, columns, bits, group, self.dtype, weight.device)

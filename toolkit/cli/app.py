@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import toolkit
-from toolkit.cli import build, env, plan, recipes, serve, setup
+from toolkit.cli import bench, build, env, plan, recipes, serve, setup
 from toolkit.cli.options import command
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -15,6 +15,7 @@ app.command("env")(command(env.env))
 app.command("plan")(command(plan.plan))
 app.command("recipes")(command(recipes.recipes))
 app.command("setup")(command(setup.setup))
+app.command("bench")(command(bench.bench))
 
 
 def _show_version(wanted: bool) -> None:

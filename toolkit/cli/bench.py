@@ -1,0 +1,85 @@
+import logging
+import time
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from toolkit.bench.offline import Prompts, decode_rate, first_token_ms, greedy, offline_rate, typical
+from toolkit.cli.options import Json, Model
+from toolkit.cli.output import print_json, table
+from toolkit.launch import plan_model, runnable, start
+from toolkit.settings import Settings
+from toolkit.target import choose_target
+
+if TYPE_CHECKING:
+    from engine.api import Engine
+
+log = logging.getLogger(__name__)
+
+LABELS = {
+    "start_seconds": "start to first token, s",
+    "decode_tokens_per_second": "decode, tokens/s",
+    "batch_tokens_per_second": "decode of a batch, tokens/s",
+    "first_token_128_ms": "first token after 128, ms",
+    "first_token_2048_ms": "first token after 2,048, ms",
+    "offline_tokens_per_second": "offline, tokens/s",
+    "baseline_tokens_per_second": "transformers' decode, tokens/s",
+}
+
+
+def bench(
+    settings: Settings,
+    model: Model = None,
+    batch: Annotated[int, typer.Option(min=1, help="Also decode this many requests at once.")] = 1,
+    offline: Annotated[bool, typer.Option("--offline", help="Also run 256 requests of mixed lengths.")] = False,
+    baseline: Annotated[bool, typer.Option("--baseline", help="Also time transformers.")] = False,
+    runs: Annotated[int, typer.Option(min=1, help="Report the median of this many runs.")] = 5,
+    as_json: Json = False,
+) -> None:
+    """Measure start-up, decoding and the time to the first token."""
+    began = time.perf_counter()
+    target = runnable(choose_target(settings.over(Settings(skip_tokenizer_init=True))))
+    with start(plan_model(target)) as engine:
+        config, prompts = engine.config, Prompts(engine.core.spec.vocab_size)
+        engine.generate(input_ids=prompts(1), sampling_params=greedy(1))
+        report: dict[str, Any] = {
+            "model": config.served_model_name,
+            "device": target.machine.gpu.name if target.machine.gpu and config.device == "cuda" else "CPU",
+            "dtype": config.dtype,
+            "quantization": config.quantization,
+            "start_seconds": time.perf_counter() - began,
+        }
+        report |= _measure(engine, prompts, batch, offline, runs)
+    if baseline:
+        from toolkit.bench.baseline import Baseline
+
+        log.info("Timing transformers.")
+        theirs = Baseline(config)
+        report["baseline"] = theirs.method
+        report["baseline_tokens_per_second"] = typical(partial(theirs.decode_rate, prompts), runs)
+    if as_json:
+        print_json(report)
+    else:
+        print(
+            table(
+                (LABELS.get(key, key), f"{value:,.1f}" if key in LABELS else str(value))
+                for key, value in report.items()
+            )
+        )
+
+
+def _measure(engine: "Engine", prompts: Prompts, batch: int, offline: bool, runs: int) -> dict[str, float]:
+    log.info("Timing decode.")
+    figures = {"decode_tokens_per_second": typical(partial(decode_rate, engine, prompts), runs)}
+    if batch > 1:
+        figures["batch"] = batch
+        figures["batch_tokens_per_second"] = typical(partial(decode_rate, engine, prompts, batch), runs)
+    log.info("Timing the first token.")
+    for length in (128, 2048):
+        if length < engine.config.max_request_tokens:
+            figures[f"first_token_{length}_ms"] = typical(partial(first_token_ms, engine, prompts, length), runs)
+    if offline:
+        log.info("Running the offline workload.")
+        figures["offline_tokens_per_second"] = offline_rate(engine, prompts)
+    return figures
