@@ -1,0 +1,101 @@
+"""Whole models on our kernels, under graphs and with overlapped steps."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+
+from engine import selfcheck
+from engine.config import EngineConfig
+from tests.checkpoints import write_checkpoint
+from tests.engine.runtime.driving import Job, expected_logprobs, prompts, run, running
+
+pytestmark = pytest.mark.gpu
+
+WIDE = {"hidden_size": 192, "intermediate_size": 320, "head_dim": 64, "initializer_range": 0.08}
+MODELS = {
+    "mistral": {"sliding_window": 37},
+    "qwen2": {"num_attention_heads": 7, "num_key_value_heads": 1},
+    "qwen3": {"head_dim": 128},
+}
+
+
+def errors(exact, rounded, jobs):
+    """Our mean distance from float32 transformers, and that of transformers' own 16-bit run, on the same tokens."""
+    ours, theirs = [], []
+    for job in jobs:
+        tokens = torch.tensor([[token for token, _ in entry.top] for entry in job.logprobs])
+        expected = expected_logprobs(exact, job).gather(1, tokens)
+        ours.append(torch.tensor([[value for _, value in entry.top] for entry in job.logprobs]) - expected)
+        theirs.append(expected_logprobs(rounded, job).gather(1, tokens) - expected)
+    return torch.cat(ours).abs().mean().item(), torch.cat(theirs).abs().mean().item()
+
+
+@pytest.mark.parametrize("family", MODELS)
+def test_batched_chunked_reused_and_preempted(gpu, family, tmp_path):
+    exact = write_checkpoint(tmp_path, family, **WIDE | MODELS[family])
+    dtype = "float16" if family == "qwen2" else "bfloat16"
+    settings = gpu | {"dtype": dtype, "context_length": 512, "chunked_prefill_size": 100, "max_total_tokens": 640}
+    lengths = prompts(290, 1, 17, 70, 33, 5, 6, 7, 8, 9)
+    with running(tmp_path, **settings) as core:
+        assert set(core.backends.values()) == {"cuda"}
+        jobs = run(core, *(Job(prompt, max_new_tokens=40, logprobs=5) for prompt in [lengths[0], *lengths]))
+    assert any(job.request.preemptions for job in jobs) and any(job.request.cached_tokens for job in jobs)
+    ours, theirs = errors(exact, copy.deepcopy(exact).to(getattr(torch, dtype)), jobs)
+    assert ours < 1.5 * theirs
+
+
+@pytest.mark.parametrize(
+    "settings", [{"quantization": "int4"}, {"quantization": "int8", "kv_cache_dtype": "int8"}], ids=str
+)
+def test_small_weights_and_speculation_agree_with_the_reference_ops(gpu, settings, tmp_path):
+    write_checkpoint(tmp_path, "qwen3", **WIDE, tie_word_embeddings=True)
+    with running(tmp_path, **gpu, **settings, speculative_num_draft_tokens=5) as core:
+        jobs = run(core, Job(prompts(130)[0], max_new_tokens=30), Job([7] * 9, max_new_tokens=30, logit_bias={7: 50}))
+    assert len(jobs[1].outputs) < 20
+    with running(tmp_path, **gpu | {"backends": ("reference",)}, **settings) as core:
+        scored = run(
+            core,
+            *(Job(job.prompt + job.tokens, max_new_tokens=0, prompt_logprobs_from=len(job.prompt)) for job in jobs),
+        )
+    for job, twin in zip(jobs, scored, strict=True):
+        assert [entry.logprob for entry in job.logprobs] == pytest.approx(
+            [entry.logprob for entry in twin.request.prompt_logprobs], abs=0.12
+        )
+
+
+def test_the_same_inputs_give_the_same_bits_with_and_without_graphs(gpu, tmp_path):
+    write_checkpoint(tmp_path, "llama", **WIDE)
+    results = []
+    for eager in (False, False, True):
+        with running(tmp_path, **gpu, context_length=512, disable_cuda_graph=eager) as core:
+            (job,) = run(core, Job(prompts(256)[0], max_new_tokens=200, temperature=1, top_p=0.9, seed=1))
+        results.append(job.logprobs)
+    assert results[0] == results[1] == results[2]
+
+
+def test_real_weights_are_as_close_to_float32_as_transformers_own_bfloat16(gpu, smollm):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(smollm)
+    questions = [
+        "Explain how a heat pump works.",
+        "Write a Python function that merges two sorted lists.",
+        "Tell a story. " * 50,
+    ]
+    texts = [
+        tokenizer.apply_chat_template([{"role": "user", "content": each}], add_generation_prompt=True, tokenize=False)
+        for each in questions
+    ]
+    with running(smollm, **gpu, context_length=512) as core:
+        jobs = run(core, *(Job(tokenizer.encode(text), max_new_tokens=100, logprobs=5) for text in texts))
+    models = (
+        transformers.AutoModelForCausalLM.from_pretrained(smollm, dtype=dtype).cuda()
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    ours, theirs = errors(*models, jobs)
+    print(f"mean error of the top five log-probabilities: ours {ours:.4f}, transformers' {theirs:.4f}")
+    assert ours <= theirs
+
+
+def test_selfcheck(gpu):
+    assert sum("matches the reference" in line for line in selfcheck.run(EngineConfig("", **gpu))) == 6
