@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, closing
 from typing import Any
 
@@ -17,6 +18,8 @@ from engine.models.spec import read_spec
 from engine.runtime.core import Core
 from engine.text.tokenizer import Tokenizer
 
+MEDIA_THREADS = 32
+
 
 class Engine:
     """A loaded model. Any number of threads and tasks may call it at once; their requests are batched.
@@ -31,6 +34,8 @@ class Engine:
         self.intake = Intake(config, spec, self.tokenizer)
         self.core = Core(config)
         self.dispatcher = Dispatcher(self.core)
+        # Threads of their own, so that URLs that stall never hold up requests without pictures.
+        self._media_threads = ThreadPoolExecutor(MEDIA_THREADS, "media")
 
     def generate(
         self,
@@ -66,11 +71,14 @@ class Engine:
         return call.whole(job.replies)
 
     async def submit(self, queries: Sequence[Query]) -> Job:
-        return self.dispatcher.start(await asyncio.to_thread(self._prepare, queries))
+        threads = self._media_threads if any(query.images or query.videos for query in queries) else None
+        return self.dispatcher.start(await asyncio.get_running_loop().run_in_executor(threads, self._prepare, queries))
 
     def flush_cache(self) -> bool:
-        """Forgets every cached prefix. Returns False, and does nothing, while requests are under way."""
-        return self.core.flush_cache()
+        """Forgets every cached prefix and picture. Returns False, and does nothing, while requests are under way."""
+        if (flushed := self.core.flush_cache()) and self.intake.reader:
+            self.intake.reader.cache.clear()
+        return flushed
 
     def shutdown(self) -> None:
         """Ends the requests under way and stops the engine thread. Calling it again does nothing."""

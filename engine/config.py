@@ -43,6 +43,11 @@ class EngineConfig:
     random_seed: int | None = None
     """Seeds the requests that bring no seed of their own."""
 
+    max_pixels: int = 2048 * 2048
+    """Larger pictures and video frames are scaled down to this."""
+    allowed_media_dir: tuple[str, ...] = ()
+    allowed_media_host: tuple[str, ...] = ()
+
     @property
     def pages(self) -> int:
         return self.max_total_tokens // PAGE_SIZE

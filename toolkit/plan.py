@@ -41,6 +41,7 @@ class Plan:
             "weights": self.sizes.weights,
             "kv": self.sizes.kv_per_token * self.config.max_total_tokens,
             "activations": self.sizes.activations,
+            **({"vision": self.sizes.vision} if self.spec.vision else {}),
             "graphs": self.sizes.graphs,
             "overhead": self.overhead,
         }
@@ -103,7 +104,7 @@ def make_plan(target: Target, spec: ModelSpec, folder: Path) -> Plan:
         overhead = budget.host_overhead + budget.gpu_overhead + sizes.loading
         if budget.unified and not settings.skip_tokenizer_init:
             overhead += spec.vocab_size * TOKENIZER_BYTES_PER_ENTRY
-        spare = budget.limit - overhead - sizes.weights - sizes.activations - sizes.graphs
+        spare = budget.limit - overhead - sizes.weights - sizes.activations - sizes.vision - sizes.graphs
         if (fraction := _fraction(target)) is not None:
             # As in SGLang: a share of what is free once the process has started, for weights and KV.
             free = budget.available - budget.host_overhead - budget.gpu_overhead

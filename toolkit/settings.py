@@ -58,6 +58,14 @@ class Settings(Strict):
     disable_radix_cache: bool = Field(default=False, description="Never reuse a prefix.")
     random_seed: int | None = Field(default=None, ge=0, lt=1 << 63, description="Seeds requests that have no seed.")
 
+    max_pixels: int = Field(default=2048 * 2048, ge=1024, description="Larger pictures are scaled down to this area.")
+    allowed_media_dir: tuple[str, ...] = Field(
+        default=(), description="A folder whose files requests may name. Repeat it for more."
+    )
+    allowed_media_host: tuple[str, ...] = Field(
+        default=(), description="A private host, address or network that URLs may point at. Repeat it for more."
+    )
+
     kernel_pack: str | None = Field(
         default=None, description="A folder made by `toolkit build`. Default: from the cache."
     )
@@ -73,6 +81,17 @@ class Settings(Strict):
     @classmethod
     def _dtype_spellings(cls, value: object) -> object:
         return {"half": "float16", "float": "float32"}.get(str(value), value)
+
+    @field_validator("allowed_media_dir", "allowed_media_host", mode="before")
+    @classmethod
+    def _one_or_several(cls, value: object) -> object:
+        """A variable separates them with commas."""
+        entries = value.split(",") if isinstance(value, str) else value
+        if not isinstance(entries, list | tuple):
+            return value
+        if "" in entries:  # an unset shell variable would otherwise open the working directory
+            raise ValueError("An entry is empty")
+        return tuple(os.fspath(entry) if isinstance(entry, os.PathLike) else entry for entry in entries)
 
     @field_validator("memory")
     @classmethod

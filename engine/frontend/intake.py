@@ -10,6 +10,8 @@ from engine.errors import RequestError
 from engine.frontend.defaults import read_defaults
 from engine.frontend.query import Query
 from engine.frontend.reply import Reply
+from engine.media.items import Reader
+from engine.media.prompt import Placer, Prompt
 from engine.models.spec import ModelSpec
 from engine.scheduling.request import SamplingParams
 from engine.text.grammar import Compiler, Matcher
@@ -28,33 +30,44 @@ class Intake:
     def __post_init__(self) -> None:
         self.defaults, end_tokens = read_defaults(Path(self.config.model_path), self.tokenizer)
         self.end_tokens = frozenset(token for token in end_tokens if 0 <= token < self.spec.vocab_size)
+        vision, tokenizer = self.spec.vision, self.tokenizer
+        self.reader = Reader(self.config, vision) if vision else None
+        self.placer = Placer(vision, tokenizer.backend.id_to_token if tokenizer else None) if vision else None
         self._compiler: Compiler | None = None
         self._compiler_lock = threading.Lock()
 
     def prepare(self, query: Query) -> list[Reply]:
         """One reply, holding its request, for each of the query's `n` choices."""
-        tokens = self.tokenize(query)
-        params = self._params(query, len(tokens))
+        prompt = self.tokenize(query)
+        params = self._params(query, len(prompt.tokens))
         replies = []
         for choice, matcher in enumerate(self._matchers(query)):
             seed = None if params.seed is None else (params.seed + choice) % 2**63
-            reply = Reply(query, list(tokens), replace(params, seed=seed), self.tokenizer)
+            reply = Reply(query, prompt, replace(params, seed=seed), self.tokenizer)
             reply.request.constraint = matcher
             replies.append(reply)
         return replies
 
-    def tokenize(self, query: Query) -> list[int]:
-        if query.images or query.videos:
-            raise RequestError(f"{self.config.served_model_name} takes no pictures or video, only text.", query.field)
-        prompt, limit = query.prompt, self.config.max_request_tokens
-        if isinstance(prompt, str):
-            if len(prompt) > limit * _MAX_CHARACTERS_PER_TOKEN:
-                cause = f"{query.field} has {len(prompt)} characters, far more than the limit of {limit} tokens."
-                raise RequestError(cause, query.field)
-            prompt = self.encode(prompt, query.field, query.add_special_tokens)
-        if not prompt:
-            raise RequestError(f"{query.field} is empty.", query.field)
-        self.check_ids(prompt, query.field)
+    def tokenize(self, query: Query) -> Prompt:
+        given, field, limit = query.prompt, query.field, self.config.max_request_tokens
+        if isinstance(given, str) and len(given) > limit * _MAX_CHARACTERS_PER_TOKEN:
+            raise RequestError(
+                f"{field} has {len(given)} characters, far more than the limit of {limit} tokens.", field
+            )
+
+        def encode(text: str, add_special_tokens: bool) -> list[int]:
+            return self.encode(text, field, add_special_tokens and query.add_special_tokens)
+
+        if self.reader and self.placer:
+            items = self.reader.read(query.images, query.videos, query.handling.max_pixels, field)
+            prompt = self.placer.place(given, items, encode, field)
+        elif query.images or query.videos:
+            raise RequestError(f"{self.config.served_model_name} takes no pictures or video, only text.", field)
+        else:
+            prompt = Prompt(encode(given, True) if isinstance(given, str) else given)
+        if not prompt.tokens:
+            raise RequestError(f"{field} is empty.", field)
+        self.check_ids(prompt.tokens, field)
         return prompt
 
     def encode(self, text: str, field: str, add_special_tokens: bool) -> list[int]:

@@ -76,6 +76,8 @@ class Generation:
             "num_retractions": request.preemptions,
             "weight_version": "default",
         }
+        if reply.media:
+            meta |= {"image_tokens": sum(each["tokens"] for each in reply.media), "media": reply.media}
         if total.finish and reply.ended_at:
             meta["e2e_latency"] = reply.ended_at - reply.query.arrived
         if self._body.return_logprob:

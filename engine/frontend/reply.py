@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from engine.frontend.query import Query
+from engine.media.prompt import Prompt
 from engine.scheduling.request import Finish, Output, Request, SamplingParams, TokenLogprob
 from engine.text.detokenizer import Detokenizer, Scanner
 from engine.text.tokenizer import Tokenizer
@@ -37,9 +38,11 @@ class Reply:
     on_end: Callable[["Reply", Finish], None]
     """Tells the dispatcher, likewise."""
 
-    def __init__(self, query: Query, tokens: list[int], params: SamplingParams, tokenizer: Tokenizer | None) -> None:
+    def __init__(self, query: Query, prompt: Prompt, params: SamplingParams, tokenizer: Tokenizer | None) -> None:
         self.query = query
-        self.request = Request(query.id, tokens, params, self.deliver, rank=query.rank)
+        tokens, self.media = list(prompt.tokens), prompt.media
+        layout = prompt.spans, prompt.positions, prompt.position_offset
+        self.request = Request(query.id, tokens, params, self.deliver, None, *layout, rank=query.rank)
         self.index = 0
         """Its place among the replies to one call."""
         self.total = Delta()

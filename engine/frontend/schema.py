@@ -86,7 +86,7 @@ class Sampling(CommonSampling):
 
 
 class Handling(Body):
-    """How a request is queued. Every generating route takes these."""
+    """How a request is taken in and queued. Every generating route takes these."""
 
     priority: int = Field(0, ge=-(2**63), lt=2**63)
     """Higher goes first."""
@@ -94,6 +94,8 @@ class Handling(Body):
     """The time from arrival within which the reply must be complete."""
     stream_key: Name | None = None
     """Of the requests that share a key, one runs and only the newest waits."""
+    max_pixels: int | None = Field(None, ge=1024, lt=2**63)
+    """Lowers the server's limit for this request's pictures and video frames."""
 
 
 Media = Any

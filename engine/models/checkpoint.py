@@ -15,6 +15,7 @@ from torch import Tensor
 
 from engine.errors import OutpostError
 from engine.models.spec import read_json
+from engine.models.vision import our_name
 
 DTYPES = {
     "F64": torch.float64,
@@ -56,7 +57,7 @@ class Stored:
 class Checkpoint:
     def __init__(self, folder: str | Path) -> None:
         self.folder = Path(folder)
-        self.unused = {tensor.name: tensor for path in self._files() for tensor in _list_tensors(path)}
+        self.unused = {our_name(tensor.name): tensor for path in self._files() for tensor in _list_tensors(path)}
 
     def take(self, name: str, shape: tuple[int, ...] | None = None) -> Stored:
         """Finds a tensor and counts it as used."""

@@ -1,5 +1,7 @@
 """The one decoder that serves every native family, with its KV cache and its activations."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -50,19 +52,25 @@ class Decoder:
             empty(tokens, spec.intermediate_size),
         )
 
-    def forward(self, batch: Batch, depth: int | None = None) -> None:
-        """Runs the layers, or the first `depth` of them, over `hidden`."""
+    def forward(self, batch: Batch, depth: int | None = None, early: Sequence[tuple[Tensor, Tensor]] = ()) -> None:
+        """Runs the layers, or the first `depth` of them, over `hidden`.
+
+        `early` pairs rows of `hidden` with what to add to them after each of the first layers.
+        """
         ops = self.ops
         hidden, rotation, qkv, attended, inner = (
             buffer[: len(batch.tokens)] for buffer in (self.hidden, *self._activations)
         )
         ops.rotary(self.rotary, batch, rotation)
-        for layer, attention in zip(self.weights.layers[:depth], self.attention, strict=False):
+        for index, (layer, attention) in enumerate(zip(self.weights.layers[:depth], self.attention, strict=False)):
             ops.linear(hidden, layer.qkv, qkv, norm=layer.attention_norm)
             ops.attention(qkv, rotation, attention, batch, attended)
             ops.linear(attended, layer.output, hidden, add=True)
             ops.linear(hidden, layer.gate_up, inner, norm=layer.mlp_norm)
             ops.linear(inner, layer.down, hidden, add=True)
+            for rows, features in early:
+                if index < len(features):
+                    rows.add_(features[index])
 
     def logits(self, hidden: Tensor, out: Tensor) -> None:
         self.ops.linear(hidden, self.weights.head, out, norm=self.weights.norm)

@@ -13,7 +13,7 @@ from engine.models.spec import read_json
 log = logging.getLogger(__name__)
 
 INDEX = "model.safetensors.index.json"
-SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "README.md"]
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,7 @@ class ModelSource:
         log.info("Downloading %s.", self.name)
         # The weights come last, so that their presence vouches for the small files. The folder's name is the commit.
         folder = self._download(SMALL_FILES, self.revision)
+        log.info("Its licence: %s. See https://huggingface.co/%s.", licence(folder), self.name)
         if weights:
             self._download(_shards(folder), folder.name)
             if missing := [name for name in _shards(folder) if not (folder / name).exists()]:
@@ -98,6 +99,14 @@ class ModelSource:
                 f"Cannot download {self.name}: {error}",
                 "Check the name, the network and the free disk space, then try again. Finished files are kept.",
             ) from error
+
+
+def licence(folder: Path) -> str:
+    """As the header of the model's card states it."""
+    card = folder / "README.md"
+    header = card.read_text("utf-8-sig", "replace").partition("\n---")[0] if card.exists() else ""
+    stated = dict(re.findall(r"""^(license(?:_name)?):[\s-]*["']?([\w .-]+)""", header, re.MULTILINE))
+    return str(stated.get("license_name") or stated.get("license") or "not stated")
 
 
 def stored_bytes(folder: Path) -> int | None:

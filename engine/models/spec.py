@@ -9,6 +9,7 @@ from typing import Any
 from engine.errors import OutpostError
 from engine.models.rope import Rope, read_rope
 from engine.models.scheme import Scheme, read_scheme
+from engine.models.vision import VISION_FAMILIES, VisionSpec, split_config
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ class ModelSpec:
     stored_dtype: str
     scheme: Scheme | None
     """How the checkpoint is quantised, if it is."""
+    vision: VisionSpec | None = None
 
     @property
     def layers(self) -> int:
@@ -87,10 +89,13 @@ def read_spec(folder: str | Path) -> ModelSpec:
 
 def _parse(config: Mapping[str, Any]) -> ModelSpec:
     model_type = config["model_type"]
-    family = FAMILIES.get(model_type)
+    architectures = tuple(config.get("architectures") or ())
+    config, vision = split_config(config)
+    family = FAMILIES.get(config["model_type"])
     if family is None:
         raise OutpostError(
-            f"Models of type {model_type!r} are not supported.", f"Choose one of these types: {', '.join(FAMILIES)}."
+            f"Models of type {config['model_type']!r} are not supported.",
+            f"Choose one of these types: {', '.join([*FAMILIES, *VISION_FAMILIES])}.",
         )
     if config.get("hidden_act", "silu") != "silu":
         raise OutpostError(f"The activation {config['hidden_act']!r} is not supported.", "Choose a model with SiLU.")
@@ -100,7 +105,7 @@ def _parse(config: Mapping[str, Any]) -> ModelSpec:
     attention_bias = bool(config.get("attention_bias"))
     return ModelSpec(
         model_type=model_type,
-        architectures=tuple(config.get("architectures") or ()),
+        architectures=architectures,
         vocab_size=int(config["vocab_size"]),
         hidden_size=hidden_size,
         intermediate_size=int(config["intermediate_size"]),
@@ -118,6 +123,7 @@ def _parse(config: Mapping[str, Any]) -> ModelSpec:
         max_positions=max(int(config["max_position_embeddings"]), rope.reach),
         stored_dtype=config.get("dtype") or config.get("torch_dtype") or "float32",
         scheme=read_scheme(config),
+        vision=vision,
     )
 
 

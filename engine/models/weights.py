@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from engine.config import EngineConfig
-from engine.footprint import INT8, packing, slab_rows
+from engine.footprint import INT8, packing, slab_rows, tower_config
 from engine.models.checkpoint import Checkpoint
 from engine.models.quantized import SPARE, Quantized, open_quantized
 from engine.models.scheme import Scheme
 from engine.models.spec import ModelSpec
+from engine.models.tower_weights import TowerWeights, load_tower
 from engine.ops.interface import Linear, Matrix, Norm
 from engine.ops.packed import TILE_ROWS, Packed, round_to_nearest
 
@@ -42,6 +43,7 @@ class Weights:
     layers: list[Layer]
     norm: Norm
     head: Linear
+    tower: TowerWeights | None = None
 
     @property
     def nbytes(self) -> int:
@@ -57,8 +59,11 @@ class Loader:
         self.dtype: torch.dtype = getattr(torch, config.dtype)
         self.random = torch.Generator(self.device).manual_seed(0)
 
+    def tensor(self, name: str, rows: int, *columns: int) -> Tensor:
+        return self._reader(name, rows, *columns)(0, rows).to(self.dtype)
+
     def norm(self, name: str, size: int, eps: float) -> Norm:
-        weight = self._reader(f"{name}.weight", size)(0, size).to(self.dtype)
+        weight = self.tensor(f"{name}.weight", size)
         return Norm(weight if self.checkpoint else weight + 1, eps)
 
     def linear(self, parts: Mapping[str, int], columns: int, bias: bool, gated: bool = False) -> Linear:
@@ -152,6 +157,9 @@ def load_weights(spec: ModelSpec, config: EngineConfig) -> Weights:
         load.norm("model.norm", width, spec.norm_eps),
         Linear(embedding if spec.tied_head else load.matrix({"lm_head": spec.vocab_size}, width, table=True)),
     )
+    if spec.vision:
+        load = Loader(checkpoint, tower_config(config), spec.scheme if checkpoint else None)
+        weights = replace(weights, tower=load_tower(spec.vision, width, load))
     # Some checkpoints also store a tied head, or RoPE's frequencies.
     spare = ("lm_head.weight", "inv_freq", *(SPARE if spec.scheme else ()))
     unused = [name for name in checkpoint.unused if not name.endswith(spare)] if checkpoint else []

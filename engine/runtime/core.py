@@ -20,6 +20,7 @@ from engine.errors import OutpostError, RequestError
 from engine.models.spec import read_spec
 from engine.ops.select import select_ops
 from engine.runtime.device import is_out_of_memory, use_device
+from engine.runtime.encoder import Encoder
 from engine.runtime.runner import Flight, Runner
 from engine.scheduling.pages import PagePool
 from engine.scheduling.request import Finish, Request
@@ -46,6 +47,7 @@ class Core:
         self.spec = read_spec(config.model_path)
         self.backends: dict[str, str] = {}
         self.weights_bytes = 0
+        self.encoder: Encoder | None = None
         self.failure: BaseException | None = None
         self.busy_since: float | None = None
         self._overlap = config.device == "cuda" if overlap is None else overlap
@@ -79,12 +81,14 @@ class Core:
         self._order(lambda: self._scheduler.abort(request, finish or Finish("abort", message="Aborted.")))
 
     def flush_cache(self) -> bool:
-        """Empties the prefix cache, unless requests are running or queued."""
+        """Empties the prefix and picture caches, unless requests are running or queued."""
         flushed: Future[bool] = Future()
 
         def flush() -> None:
             if idle := not (self._scheduler.running or self._scheduler.queued):
                 self._pool.forget()
+                if self.encoder:
+                    self.encoder.cache.clear()
             flushed.set_result(idle)
 
         return self._order(flush) and flushed.result()
@@ -129,6 +133,7 @@ class Core:
             finish = Finish("abort", message=f"The engine failed: {error}", status=500)
         self._stop()
         self._obey()
+        self.encoder = None
         for request in self._scheduler.requests():
             self._scheduler.abort(request, finish)
 
@@ -138,6 +143,7 @@ class Core:
             log.warning("Slower ops stand in for the %s back end. %s", name, reason)
         runner = Runner(self.spec, self.config, selection)
         self.backends, self.weights_bytes = selection.backends, runner.decoder.weights.nbytes
+        self.encoder = runner.encoder
         return runner
 
     def _obey(self) -> None:
@@ -161,6 +167,10 @@ class Core:
         flight = None
         with self._surviving_shortage(step):
             flight = runner.forward(step) if step else None
+        if flight and flight.failed:
+            for request, finish in flight.failed.items():
+                self._scheduler.abort(request, finish)
+            self._pool.forget()  # their pages were published without their pictures
         for result in runner.read(last) if last else ():
             self._scheduler.commit(*result)
         if flight:

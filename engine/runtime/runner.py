@@ -1,7 +1,7 @@
 """Runs steps on the device. `forward` and `sample` only queue work; `read` waits for it."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -12,10 +12,11 @@ from engine.models.decoder import Decoder
 from engine.models.spec import ModelSpec
 from engine.models.weights import load_weights
 from engine.ops.select import Selection
+from engine.runtime.encoder import Encoder
 from engine.runtime.graphs import Graphs
 from engine.runtime.logits import Scores, score, steer
 from engine.runtime.staging import Shape, Staged, Staging
-from engine.scheduling.request import Request, SamplingParams, TokenLogprob
+from engine.scheduling.request import Finish, Request, SamplingParams, TokenLogprob
 from engine.scheduling.scheduler import Work
 
 
@@ -28,6 +29,8 @@ class Flight:
     places: dict[Request, int]
     """Where each request's samples start among the step's."""
     scores: Scores | None = None
+    failed: dict[Request, Finish] = field(default_factory=dict)
+    """Requests whose pictures could not be encoded."""
 
 
 class Runner:
@@ -44,6 +47,8 @@ class Runner:
         self._done = torch.cuda.Event() if on_gpu else None
         self._places: dict[Request, int] = {}
         self._staging = Staging(config)
+        tower = self.decoder.weights.tower
+        self.encoder = Encoder(spec, config, tower, self.ops) if tower else None
         self._warm_up(config)
         # The reference attention reads the batch on the host, which a graph cannot replay.
         sizes = graph_sizes(config) if selection.backends["attention"] != "reference" else ([], [])
@@ -55,7 +60,11 @@ class Runner:
         counts = [work.count for work in step]
         shape = self._graphs.pad(Shape(sum(counts), len(step), counts.count(1), max(counts)))
         flight = self._embed(step, shape)
-        self._graphs.run(shape)
+        early = self.encoder.splice(step, self.decoder.hidden, flight.failed) if self.encoder else []
+        if early:
+            self.decoder.forward(flight.staged.batch, early=early)
+        else:
+            self._graphs.run(shape)
         first = 0
         for work in step:
             if work.request.params.prompt_logprobs_from is not None:

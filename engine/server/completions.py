@@ -32,12 +32,12 @@ class OpenAICall(ABC):
 
     def whole(self, replies: list[Reply]) -> Result:
         choices = [self.choice(reply, reply.total) for reply in replies]
-        return self._head | {"choices": choices, "usage": _usage(replies, self._n)}
+        return self._head | {"choices": choices, "usage": _usage(replies, self._n)} | _media(replies[0])
 
     def events(self, reply: Reply, delta: Delta) -> Iterator[Result]:
         if choice := self.choice(reply, delta):
             usage = _usage([reply], 1) if self._options.continuous_usage_stats else None
-            yield self._head | {"choices": [choice], "usage": usage}
+            yield self._head | {"choices": [choice], "usage": usage} | (_media(reply) if delta.finish else {})
 
     def last_events(self, replies: list[Reply]) -> Iterator[Result]:
         if self._options.include_usage:
@@ -58,6 +58,10 @@ def format_grammar(body: OpenAIBody) -> Grammar | None:
 def ending(reply: Reply, delta: Delta) -> Result:
     finish = delta.finish
     return {"index": reply.index, "finish_reason": finish and finish.reason, "matched_stop": finish and finish.matched}
+
+
+def _media(reply: Reply) -> Result:
+    return {"media": reply.media} if reply.media else {}
 
 
 def _usage(replies: list[Reply], n: int) -> Result:

@@ -23,6 +23,8 @@ class Conversation:
         messages = [self._message(message, f"messages.{index}") for index, message in enumerate(body.messages)]
         offered = [] if body.tool_choice == "none" else body.tools
         tools = [tool.model_dump(exclude_none=True, exclude={"function": {"strict"}}) for tool in offered]
+        if placer := service.engine.intake.placer:
+            messages, tools = placer.prepare_messages(messages), placer.escape(tools)
         if "tool_calls" not in template.source:
             messages, tools = spell_out(messages, tools, service.tool_format), []
 

@@ -155,7 +155,7 @@ async def model_info(service: Serving) -> Result:
         "tokenizer_path": path,
         "served_model_name": config.served_model_name,
         "is_generation": True,
-        "has_image_understanding": False,
+        "has_image_understanding": engine.core.spec.vision is not None,
         "has_audio_understanding": False,
         "model_type": engine.core.spec.model_type,
         "architectures": engine.core.spec.architectures,

@@ -42,6 +42,7 @@ def describe(plan: Plan) -> str:
         "weights": f"{plan.spec.scheme} as stored, the rest {precision}" if plan.spec.scheme else precision,
         "kv": f"{config.max_total_tokens} tokens",
         "activations": f"{config.chunked_prefill_size} tokens a step",
+        "vision": f"pictures of up to {config.max_pixels:,} pixels",
         "graphs": "CUDA graphs" if plan.sizes.graphs else "",
         "overhead": "Python, torch, tokenizer, loading" if plan.budget.unified else "CUDA context, cuBLAS, loading",
     }

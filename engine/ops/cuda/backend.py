@@ -7,7 +7,7 @@ from engine.config import EngineConfig
 from engine.errors import OutpostError
 from engine.footprint import SAMPLE_PARTS, Scratch, scratch
 from engine.models.spec import ModelSpec
-from engine.ops.cuda.attention import HEAD_DIMS, LARGEST_GROUP, AttentionLauncher
+from engine.ops.cuda.attention import HEAD_DIMS, LARGEST_GROUP, VARLEN_HEAD_DIMS, AttentionLauncher
 from engine.ops.cuda.driver import Driver, Kernels
 from engine.ops.cuda.linear import LinearLauncher, ceil_div
 from engine.ops.cuda.structs import EmbedArgs, RotaryArgs, SampleArgs, describe, pointers
@@ -70,6 +70,10 @@ def _declined(spec: ModelSpec) -> dict[str, str]:
         declined["attention"] = (
             f"the kernels take heads of {' or '.join(map(str, HEAD_DIMS))} channels, up to {LARGEST_GROUP} for each KV "
             f"head; this model has {spec.head_dim} and {spec.heads // spec.kv_heads}."
+        )
+    if (tower := spec.vision) and tower.width // tower.heads not in range(8, VARLEN_HEAD_DIMS[-1] + 1, 8):
+        declined["varlen_attention"] = (
+            f"the kernel takes heads of a multiple of 8 channels, up to {VARLEN_HEAD_DIMS[-1]}."
         )
     if spec.hidden_size % 8 or spec.intermediate_size % 8:
         declined["embed"] = declined["linear"] = "the kernels take widths that are multiples of 8."

@@ -1,0 +1,145 @@
+"""Turns what a caller sent for one picture or video into pixels for the tower, within the limits."""
+
+import os
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from hashlib import sha256
+from pathlib import Path
+from typing import Any, Literal
+
+from PIL import Image
+
+from engine.config import EngineConfig
+from engine.errors import RequestError
+from engine.footprint import PIXEL_CACHE_BYTES
+from engine.media import pictures, video
+from engine.media.cache import Cache
+from engine.media.fetch import FORMS, Fetcher, check_size, read_file
+from engine.media.layouts import Grid, Pixels, Tiles
+from engine.media.pictures import Picture, Size
+from engine.models.vision import VisionSpec
+
+Kind = Literal["image", "video"]
+
+MAX_COUNT = {"image": 64, "video": 4}
+MAX_BYTES = {"image": pictures.MAX_BYTES, "video": video.MAX_BYTES}
+FETCH_SECONDS = {"image": 10.0, "video": 30.0}
+DECODERS = 2
+"""Pictures and videos that are decoded at once. Each holds all its pixels meanwhile."""
+NOUNS = {"image": "picture", "video": "video"}
+
+
+@dataclass(frozen=True)
+class Item:
+    kind: Kind
+    digest: bytes
+    pieces: list[Pixels]
+    piece_tokens: int
+    wording: str
+    times: Sequence[int]
+    original_size: Size
+    seen_size: Size
+    frames: int
+
+    @property
+    def tokens(self) -> int:
+        return len(self.pieces) * self.piece_tokens
+
+    @property
+    def nbytes(self) -> int:
+        return sum(piece.nbytes for piece in self.pieces)
+
+    def report(self) -> dict[str, Any]:
+        original, seen = ({"width": width, "height": height} for width, height in (self.original_size, self.seen_size))
+        sizes = {"original_size": original, "seen_size": seen}
+        return {"type": self.kind, **sizes, "frames": self.frames, "tokens": self.tokens}
+
+
+class Reader:
+    """Any number of threads may call it."""
+
+    def __init__(self, config: EngineConfig, spec: VisionSpec) -> None:
+        self.cache: Cache[Item] = Cache(PIXEL_CACHE_BYTES)
+        """Every turn of a conversation sends its pictures again. They are hashed each time, but decoded once."""
+        self._config = config
+        self._layout = (Tiles if spec.tile else Grid)(config.model_path, spec)
+        self._fetcher = Fetcher(config.allowed_media_dir, config.allowed_media_host)
+        self._decoders = threading.Semaphore(DECODERS)
+
+    def read(
+        self, images: Sequence[object], videos: Sequence[object], max_pixels: int | None, field: str
+    ) -> list[Item]:
+        """One request's pictures, then its videos. `field` names the chat's messages, or else the prompt."""
+        max_pixels = min(max_pixels or self._config.max_pixels, self._config.max_pixels)
+        video_tokens = self._config.max_request_tokens // 2 // max(len(videos), 1)
+        groups: dict[Kind, Sequence[object]] = {"image": images, "video": videos}
+        items: list[Item] = []
+        for kind, sources in groups.items():
+            where = field if field == "messages" else f"{kind}_data"
+            if len(sources) > MAX_COUNT[kind]:
+                raise RequestError(f"{where} has {len(sources)} {NOUNS[kind]}s; the limit is {MAX_COUNT[kind]}.", where)
+            for index, source in enumerate(sources):
+                with _blaming(f"{NOUNS[kind].title()} {index + 1} of {len(sources)} in {where}", where):
+                    used = sum(item.tokens for item in items)
+                    items.append(self._item(kind, self._content(kind, source), max_pixels, video_tokens, used))
+        return items
+
+    def _content(self, kind: Kind, source: object) -> bytes | Image.Image:
+        limit = MAX_BYTES[kind]
+        if isinstance(source, Mapping):
+            source = source.get("url")
+        if isinstance(source, str):
+            return self._fetcher.read(source, limit, time.monotonic() + FETCH_SECONDS[kind])
+        # JSON has none of the types below, so they come from the program that owns the engine.
+        if isinstance(source, os.PathLike):
+            return read_file(Path(source), limit)
+        if isinstance(source, bytes | bytearray):
+            check_size(len(source), limit)
+            return bytes(source)
+        if isinstance(source, Image.Image) and kind == "image":
+            return source
+        raise RequestError(f"it is of type {type(source).__name__}. {FORMS}")
+
+    def _item(self, kind: Kind, content: bytes | Image.Image, max_pixels: int, video_tokens: int, used: int) -> Item:
+        if isinstance(content, Image.Image):
+            content = Picture(content).decode(max(content.size)).copy()
+            content.info = {}  # it is upright now
+        hashed = sha256(content if isinstance(content, bytes) else content.tobytes())
+        shape = content.size if isinstance(content, Image.Image) else None
+        hashed.update(repr((kind, shape, max_pixels, kind == "video" and video_tokens)).encode())
+        if item := self.cache.get(hashed.digest()):
+            self._check_room(item.tokens, used, item.seen_size)
+            return item
+        with self._decoders:
+            if isinstance(content, bytes) and kind == "video":
+                film = video.Video(content)
+                size, plan = film.size, self._layout.video(film, max_pixels, video_tokens)
+            else:
+                picture = Picture(content)
+                size, plan = picture.size, self._layout.picture(picture, max_pixels)
+            self._check_room(plan.pieces * plan.piece_tokens, used, plan.size)
+            pieces = plan.cut()
+        item = Item(
+            kind, hashed.digest(), pieces, plan.piece_tokens, plan.wording, plan.times, size, plan.size, plan.frames
+        )
+        self.cache.put(item.digest, item)
+        return item
+
+    def _check_room(self, tokens: int, used: int, size: Size) -> None:
+        if used + tokens > (limit := self._config.max_request_tokens):
+            before = f" after {used} for those before it" if used else ""
+            raise RequestError(
+                f"at {size[0]} x {size[1]} it takes {tokens} tokens{before}, and a request may have {limit}. "
+                "Lower max_pixels, or start the server with a larger --context-length."
+            )
+
+
+@contextmanager
+def _blaming(which: str, field: str) -> Iterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        raise RequestError(f"{which}: {error.cause}", field) from error

@@ -1,0 +1,214 @@
+"""How each kind of tower wants a picture or a video sized, cut up and worded in the prompt.
+
+The arithmetic gives the same pixels as transformers' Pillow processors.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from engine.errors import OutpostError
+from engine.media.pictures import Picture, Size
+from engine.media.video import Video
+from engine.models.spec import read_json
+from engine.models.vision import VisionSpec
+
+MAX_SAMPLED_FRAMES = 64
+
+Pixels = NDArray[np.uint8]
+"""[frames, height, width, 3]: one piece, which the tower encodes on its own."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What will become of a picture or a video. It is known before any pixel is decoded."""
+
+    size: Size
+    """The size that the model sees."""
+    pieces: int
+    piece_tokens: int
+    wording: str
+    """What takes the placeholder's place in the prompt, with {0} for each piece."""
+    cut: Callable[[], list[Pixels]]
+    frames: int = 1
+    times: Sequence[int] = ()
+    """Where the pieces share their rows' and columns' positions, each one's position in time."""
+
+
+def read_settings(folder: str | Path, kind: str) -> dict[str, Any]:
+    """The checkpoint's settings for the "image" or "video" processor, from either place where they are kept."""
+    shared = Path(folder, "processor_config.json")
+    own = Path(folder, "preprocessor_config.json" if kind == "image" else "video_preprocessor_config.json")
+    nested = read_json(shared).get(f"{kind}_processor") if shared.exists() else None
+    settings = nested or (read_json(own) if own.exists() else {})
+    return {key: value for key, value in settings.items() if value is not None}
+
+
+def read_levels(folder: str | Path, spec: VisionSpec) -> tuple[list[float], list[float]]:
+    """Each channel's mean and standard deviation."""
+    settings, clip = read_settings(folder, "image"), not (spec.tile or spec.timestamps)
+    mean = settings.get("image_mean", [0.48145466, 0.4578275, 0.40821073] if clip else 0.5)
+    std = settings.get("image_std", [0.26862954, 0.26130258, 0.27577711] if clip else 0.5)
+    if not settings.get("do_normalize", True):
+        mean, std = 0, 1
+    return (np.ones(3) * mean).tolist(), (np.ones(3) * std).tolist()
+
+
+class Grid:
+    """Qwen's: a picture is one piece of any size, and a video is a piece for each pair of frames."""
+
+    FRAMES_PER_SECOND = 2
+
+    def __init__(self, folder: str | Path, spec: VisionSpec) -> None:
+        self._spec = spec
+        picture, video = read_settings(folder, "image"), read_settings(folder, "video")
+        self._resample = picture.get("resample", Image.Resampling.BICUBIC)
+        self._picture_range = _pixel_range(picture, (56 * 56, 16384 * spec.cell**2))
+        # Qwen3-VL bounds all of a video's frames together, and its elders each frame.
+        self._video_range = _pixel_range(video, (4096, 25_165_824) if spec.timestamps else self._picture_range)
+
+    def picture(self, picture: Picture, max_pixels: int) -> Plan:
+        least, most = self._picture_range
+        size = self._fit(picture.size, least, min(most, max_pixels))
+
+        def cut() -> list[Pixels]:
+            return [np.asarray(picture.decode(max(size)).resize(size, self._resample))[None]]
+
+        return Plan(size, 1, self._tokens(size), "{0}", cut)
+
+    def video(self, video: Video, max_pixels: int, max_tokens: int) -> Plan:
+        spec, (least, most) = self._spec, self._video_range
+        wanted = max(int(video.frames / video.rate * self.FRAMES_PER_SECOND), 4)
+        count = min(wanted, MAX_SAMPLED_FRAMES, video.frames)
+        # Frames shrink to fit `max_tokens`; below 16 tokens they would show nothing, so there are fewer instead.
+        pieces = max(min(count // spec.frames, max_tokens // 16), 1)
+        indices = _spread(video.frames, pieces * spec.frames)
+        if spec.timestamps:
+            least, most = least / len(indices), most / len(indices)
+        size = self._fit(video.size, least, min(most, max_pixels, max_tokens // pieces * spec.cell**2))
+
+        def cut() -> list[Pixels]:
+            frames = _resized(video, indices, size, self._resample)
+            return [np.stack([next(frames) for _ in range(spec.frames)]) for _ in range(pieces)]
+
+        if spec.timestamps:
+            seconds = (np.array(indices) / video.rate).reshape(pieces, -1).mean(1)
+            wording = "".join(f"<{second:.1f} seconds><|vision_start|>{{0}}<|vision_end|>" for second in seconds)
+            return Plan(size, pieces, self._tokens(size), wording, cut, len(indices))
+        step = spec.positions_per_second * max(video.frames / video.rate / pieces, 1e-9) or 1
+        times = (np.arange(pieces, dtype=np.float32) * np.float32(step)).astype(int).tolist()
+        return Plan(size, pieces, self._tokens(size), "{0}" * pieces, cut, len(indices), times)
+
+    def _tokens(self, size: Size) -> int:
+        return size[0] * size[1] // self._spec.cell**2
+
+    def _fit(self, size: Size, least: float, most: float) -> Size:
+        """The nearest size in whole tokens, of about the same shape, whose area is in range. `most` always holds."""
+        cell, area = self._spec.cell, size[0] * size[1]
+        sides = [round(side / cell) for side in size]
+        if math.prod(sides) * cell**2 < least:
+            sides = [math.ceil(side * math.sqrt(least / area) / cell) for side in size]
+        if math.prod(sides) * cell**2 > most:
+            sides = [math.floor(side / math.sqrt(area / most) / cell) for side in size]
+        # A thin picture's short side cannot shrink below one token, so its long side gives way.
+        width, height = (max(min(side, int(most // cell**2)), 1) * cell for side in sides)
+        return width, height
+
+
+class Tiles:
+    """Idefics3's: a picture is a grid of square pieces and then one of the whole. A video is a piece for each frame."""
+
+    FRAMES_PER_SECOND = 1
+    _MARK = "<fake_token_around_image>"
+    _WHOLE = _MARK + "<global-img>{0}" + _MARK
+
+    def __init__(self, folder: str | Path, spec: VisionSpec) -> None:
+        settings = read_settings(folder, "image")
+        self._tile, self._tokens = spec.tile, (spec.tile // spec.cell) ** 2
+        self._longest = settings.get("size", {}).get("longest_edge", 4 * spec.tile)
+        self._split = settings.get("do_image_splitting", True)
+        self._resample = settings.get("resample", Image.Resampling.LANCZOS)
+        if (side := settings.get("max_image_size", {}).get("longest_edge", spec.tile)) != spec.tile:
+            cause = f"The processor in {folder} cuts tiles of {side} pixels, but the model takes {spec.tile}."
+            raise OutpostError(cause, "Restore the preprocessor_config.json that was published with the model.")
+
+    def picture(self, picture: Picture, max_pixels: int) -> Plan:
+        tile = self._tile
+        for longest in range(self._longest, 0, -tile):
+            scaled, (columns, rows) = self._cover(picture.size, longest)
+            if columns * rows * tile**2 <= max_pixels:
+                break
+        split = self._split and columns * rows > 1
+        size = (columns * tile, rows * tile) if split else (tile, tile)
+        places = [(row, column) for row in range(rows) for column in range(columns)] if split else []
+
+        def cut() -> list[Pixels]:
+            image = picture.decode(longest).resize(scaled, self._resample).resize(size, self._resample)
+            pixels = np.asarray(image)[None]
+            tiles = [pixels[:, row * tile :, column * tile :][:, :tile, :tile] for row, column in places]
+            return [*tiles, np.asarray(image.resize((tile, tile), self._resample))[None]]
+
+        labels = (
+            f"{self._MARK}<row_{row + 1}_col_{column + 1}>{{0}}" + "\n" * (column + 1 == columns)
+            for row, column in places
+        )
+        return Plan(size, len(places) + 1, self._tokens, "".join(labels) + "\n" * split + self._WHOLE, cut)
+
+    def video(self, video: Video, max_pixels: int, max_tokens: int) -> Plan:
+        """Worded as SmolVLM2 was trained."""
+        seconds, size = video.frames / video.rate, (self._tile, self._tile)
+        room = max_tokens // (self._tokens + 16)  # a frame's label takes some too
+        count = max(min(round(seconds * self.FRAMES_PER_SECOND), MAX_SAMPLED_FRAMES, video.frames, room), 1)
+        indices = _spread(video.frames, count)
+        length = timedelta(seconds=int(seconds))
+        wording = f"You are provided the following series of {_spell(count)} frames from a {length} [H:MM:SS] video.\n"
+        for index in indices:
+            wording += "\nFrame from {:02d}:{:02d}:".format(*divmod(int(index / video.rate), 60)) + self._WHOLE
+
+        def cut() -> list[Pixels]:
+            return [frame[None] for frame in _resized(video, indices, size, self._resample)]
+
+        return Plan(size, count, self._tokens, wording + "\n\n", cut, count)
+
+    def _cover(self, size: Size, longest: int) -> tuple[Size, Size]:
+        """`size` scaled so that its long side is `longest`, and the columns and rows of tiles that it then takes."""
+        width, height = size
+        short = int(longest / (width / height)) if width >= height else int(longest * (width / height))
+        short = max(short + short % 2, 1)
+        along = math.ceil(longest / self._tile)
+        if width >= height:
+            across = math.ceil(int(along * self._tile / (longest / short)) / self._tile)
+            return (longest, short), (along, max(across, 1))
+        across = math.ceil(int(along * self._tile * (short / longest)) / self._tile)
+        return (short, longest), (max(across, 1), along)
+
+
+def _pixel_range(settings: dict[str, Any], default: tuple[float, float]) -> tuple[float, float]:
+    size = settings.get("size", {})
+    least = settings.get("min_pixels") or size.get("shortest_edge") or size.get("min_pixels") or default[0]
+    return least, settings.get("max_pixels") or size.get("longest_edge") or size.get("max_pixels") or default[1]
+
+
+def _spread(frames: int, count: int) -> list[int]:
+    return [round(index) for index in np.linspace(0, frames - 1, count).tolist()]
+
+
+def _resized(video: Video, indices: Sequence[int], size: Size, resample: int) -> Iterator[Pixels]:
+    return (np.asarray(frame.resize(size, resample)) for frame in video.decode(indices))
+
+
+def _spell(number: int) -> str:
+    """From 1 to 69."""
+    small = "- one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
+    words = [*small.split(), "seventeen", "eighteen", "nineteen"]
+    if number < len(words):
+        return words[number]
+    tens = ("twenty", "thirty", "forty", "fifty", "sixty")[number // 10 - 2]
+    return f"{tens}-{words[number % 10]}" if number % 10 else tens

@@ -1,0 +1,167 @@
+"""The one vision transformer that serves every family.
+
+Patches are laid out token by token, and tokens window by window. So merging a token's patches is a view, and both
+windowed and full attention are one launch over runs of patches. Nothing here waits for the device between blocks.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+
+from engine.footprint import tower_buffer_width
+from engine.models.tower_weights import LayerNorm, Merger, TowerWeights
+from engine.models.vision import VisionSpec
+from engine.ops.interface import Linear, Norm, Ops
+
+ROPE_BASE = 10_000.0
+
+
+class Tower:
+    def __init__(
+        self,
+        spec: VisionSpec,
+        weights: TowerWeights,
+        ops: Ops,
+        tokens: int,
+        mean: Sequence[float],
+        std: Sequence[float],
+    ) -> None:
+        """Has room for `tokens` in one call. Levels from 0 to 1 are normalised by each channel's `mean` and `std`."""
+        self.spec, self.weights, self.ops = spec, weights, ops
+        self._device, patches = weights.patches.device, tokens * spec.merge**2
+        self._hidden = weights.patches.new_empty(patches, spec.width)
+        self._buffer = weights.patches.new_empty(patches * tower_buffer_width(spec))
+        means, deviations = (torch.tensor(each, device=self._device).view(3, 1, 1, 1) for each in (mean, std))
+        self._gain, self._offset = 1 / (255 * deviations), -means / deviations
+        quarter = spec.width // spec.heads // 4
+        self._frequencies = ROPE_BASE ** (-torch.arange(quarter, device=self._device) / quarter)
+
+    def encode(self, pixels: Tensor, depth: int | None = None) -> Tensor:
+        """From uint8 [pictures, frames, height, width, 3] to [pictures, 1 + early layers, tokens, decoder's width].
+
+        A still picture has one frame. `depth` stops after so many blocks, which is enough to warm up.
+        """
+        spec, weights, count = self.spec, self.weights, len(pixels)
+        rows, columns = pixels.shape[2] // spec.cell, pixels.shape[3] // spec.cell
+        order, window_sizes = _windows(rows, columns, spec.window or max(rows, columns))
+        order_here = torch.from_numpy(order).to(self._device)
+        windows = self._runs(np.tile(window_sizes, count))
+        whole = self._runs(np.full(count, rows * columns))
+        hidden = self._embed(pixels.to(self._device), rows, columns, order_here)
+        rotation = None if spec.tile else self._rotation(np.tile(order, count), columns)
+
+        early: list[Tensor] = []
+        inner = self._buffer[: len(hidden) * spec.padded_inner].view(len(hidden), -1)
+        attention = _Attention(self._buffer, len(hidden), spec, rotation)
+        for index, block in enumerate(weights.blocks[:depth]):
+            self._linear(hidden, block.attention_norm, block.qkv, attention.qkv)
+            attended = attention.run(self.ops, *(whole if index in spec.full_layers else windows))
+            self.ops.linear(attended, block.output, hidden, add=True)
+            self._linear(hidden, block.mlp_norm, block.up, inner)
+            _activate(inner, spec.activation)
+            self.ops.linear(inner, block.down, hidden, add=True)
+            if index in spec.early_layers:
+                early.append(self._merge(hidden, weights.early_mergers[len(early)]))
+
+        features = [self._merge(hidden, weights.merger), *early]
+        out = hidden.new_empty(count, len(features), rows * columns, features[0].shape[1])
+        for level, merged in enumerate(features):
+            out[:, level].index_copy_(1, order_here, merged.view(count, rows * columns, -1))
+        return out
+
+    def _runs(self, tokens: NDArray[np.int64]) -> tuple[Tensor, int]:
+        """Where each run of patches starts, and the longest one's length."""
+        patches = tokens * self.spec.merge**2
+        return torch.tensor([0, *patches.cumsum().tolist()], dtype=torch.int32, device=self._device), int(patches.max())
+
+    def _embed(self, pixels: Tensor, rows: int, columns: int, order: Tensor) -> Tensor:
+        spec, weights = self.spec, self.weights
+        (count, frames), merge, side = pixels.shape[:2], spec.merge, spec.patch
+        cells = pixels[:, :, : rows * spec.cell, : columns * spec.cell]
+        cells = cells.reshape(count, frames, rows, merge, side, columns, merge, side, 3)
+        cells = cells.permute(0, 2, 5, 3, 6, 8, 1, 4, 7).flatten(1, 2)  # [pictures, tokens, *patches, 3, frames, y, x]
+        levels = torch.addcmul(self._offset, cells[:, order], self._gain).to(self._hidden.dtype)
+        patches = levels.expand(*levels.shape[:-3], spec.frames, side, side).reshape(-1, weights.patches.shape[1])
+        hidden = torch.mm(patches, weights.patches.T, out=self._hidden[: len(patches)])
+        if weights.patch_bias is not None:
+            hidden += weights.patch_bias
+        if weights.positions is not None:
+            table = weights.positions.view(1, spec.position_side, spec.position_side, -1).permute(0, 3, 1, 2)
+            if not spec.tile:
+                table = F.interpolate(table, (rows * merge, columns * merge), mode="bilinear", align_corners=True)
+            table = table.reshape(-1, rows, merge, columns, merge).permute(1, 3, 2, 4, 0).flatten(0, 1)
+            hidden.view(count, *table.shape).add_(table[order])
+        return hidden
+
+    def _rotation(self, order: NDArray[np.int64], columns: int) -> tuple[Tensor, Tensor]:
+        """Cosines and sines, [patches, 1, head_dim / 2]: the first half turn with the row, the rest with the column."""
+        merge = self.spec.merge
+        corners = np.stack(np.divmod(order, columns), -1) * merge
+        places = corners[:, None] + np.stack(np.divmod(np.arange(merge**2), merge), -1)
+        angles = torch.from_numpy(places.astype(np.float32)).to(self._device).view(-1, 1, 2, 1) * self._frequencies
+        return angles.cos().flatten(2).to(self._hidden.dtype), angles.sin().flatten(2).to(self._hidden.dtype)
+
+    def _linear(self, x: Tensor, norm: Norm | LayerNorm, layer: Linear, out: Tensor) -> None:
+        if isinstance(norm, Norm):
+            self.ops.linear(x, layer, out, norm=norm)
+        else:
+            self.ops.linear(_normalise(x, norm), layer, out)
+
+    def _merge(self, hidden: Tensor, merger: Merger) -> Tensor:
+        x = _normalise(hidden.view(-1, len(merger.norm.weight)), merger.norm)
+        x = x.view(-1, self.spec.width * self.spec.merge**2)
+        for index, layer in enumerate(merger.layers):
+            if index:
+                _activate(x, "gelu")
+            out = x.new_empty(len(x), layer.weight.shape[0])
+            self.ops.linear(x, layer, out)
+            x = out
+        return x
+
+
+class _Attention:
+    """One call's views of the buffer. They are made once, since on a slow host a view costs as much as a launch."""
+
+    def __init__(self, buffer: Tensor, patches: int, spec: VisionSpec, rotation: tuple[Tensor, Tensor] | None) -> None:
+        size, heads = patches * spec.width, spec.heads
+        self.qkv = buffer[: 3 * size].view(patches, -1)
+        self._attended = buffer[3 * size : 4 * size].view(patches, -1)
+        self._out = self._attended.view(patches, heads, -1)
+        plain, self._v = self.qkv.view(patches, 3 * heads, -1).split(2 * heads, 1)
+        turned = buffer[4 * size : 6 * size].view(plain.shape) if rotation else plain
+        self._q, self._k = turned[:, :heads], turned[:, heads:]
+        self._turning = rotation and (plain, turned, *plain.chunk(2, -1), *turned.chunk(2, -1))
+        self._rotation = rotation and (rotation[0].repeat(1, 1, 2), rotation[1])
+
+    def run(self, ops: Ops, starts: Tensor, longest: int) -> Tensor:
+        if self._turning and self._rotation:
+            (plain, turned, first, second, new_first, new_second), (cos, sin) = self._turning, self._rotation
+            torch.mul(plain, cos, out=turned)
+            new_first.addcmul_(second, sin, value=-1)
+            new_second.addcmul_(first, sin)
+        ops.varlen_attention(self._q, self._k, self._v, starts, longest, self._out)
+        return self._attended
+
+
+def _windows(rows: int, columns: int, side: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The tokens in order of their windows, and each window's size."""
+    window = (np.arange(rows)[:, None] // side * -(-columns // side) + np.arange(columns) // side).ravel()
+    return window.argsort(kind="stable"), np.bincount(window)
+
+
+def _normalise(x: Tensor, norm: Norm | LayerNorm) -> Tensor:
+    if isinstance(norm, Norm):
+        return F.rms_norm(x, x.shape[1:], norm.weight, norm.eps)
+    return F.layer_norm(x, x.shape[1:], norm.weight, norm.bias, norm.eps)
+
+
+def _activate(x: Tensor, activation: str) -> None:
+    """In place. SiLU needs nothing here: it is part of a gated product."""
+    if activation == "quick_gelu":
+        F.silu(x.mul_(1.702), inplace=True).div_(1.702)
+    elif activation != "silu":
+        torch.ops.aten.gelu_(x, approximate="none" if activation == "gelu" else "tanh")

@@ -1,0 +1,114 @@
+"""Runs the vision tower for the pieces of pictures that a step computes, and hands their features to the decoder."""
+
+import logging
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from engine.config import EngineConfig
+from engine.footprint import feature_cache_bytes, tower_tokens
+from engine.media.cache import Cache
+from engine.media.layouts import read_levels
+from engine.media.prompt import Piece
+from engine.models.spec import ModelSpec
+from engine.models.tower import Tower
+from engine.models.tower_weights import TowerWeights
+from engine.ops.interface import Ops
+from engine.runtime.device import is_out_of_memory
+from engine.scheduling.request import Finish, Request
+from engine.scheduling.scheduler import Work
+
+log = logging.getLogger(__name__)
+
+NOT_A_NUMBER = Finish(
+    "abort",
+    message="The vision tower's output was not a number. If it runs in float16, try --dtype bfloat16.",
+    status=500,
+)
+
+
+class Encoder:
+    def __init__(self, spec: ModelSpec, config: EngineConfig, weights: TowerWeights, ops: Ops) -> None:
+        assert spec.vision
+        self._room = tower_tokens(spec.vision, config)
+        self.tower = Tower(spec.vision, weights, ops, self._room, *read_levels(config.model_path, spec.vision))
+        self.cache: Cache[Tensor] = Cache(feature_cache_bytes(spec, config))
+        self.encoded = 0
+        """How many pieces have been through the tower."""
+        if config.device == "cuda":  # loads the kernels, and claims the memory, that the largest call needs
+            side = spec.vision.tile or math.isqrt(self._room) * spec.vision.cell
+            count = self._room // (side // spec.vision.cell) ** 2
+            self.tower.encode(torch.zeros(count, 1, side, side, 3, dtype=torch.uint8), depth=1)
+
+    def splice(self, step: list[Work], hidden: Tensor, failed: dict[Request, Finish]) -> list[tuple[Tensor, Tensor]]:
+        """Writes the features of the step's pictures over their placeholders' embeddings in `hidden`.
+
+        Returns what the decoder is to add in its early layers. A request that goes into `failed` must still run this
+        step, since others may be sharing the pages of the text before its picture.
+        """
+        early = []
+        wanted: dict[bytes, Piece] = {}
+        uses: dict[bytes, list[tuple[Tensor, slice]]] = {}
+        for piece, rows, part in _touched(step, hidden):
+            wanted[piece.digest] = piece
+            uses.setdefault(piece.digest, []).append((rows, part))
+        for digest, features in self._features(list(wanted.values())):
+            if isinstance(features, Finish):
+                # Also a request that did not touch the piece: it may share pages that another was to compute.
+                holders = (work.request for work in step if any(span.digest == digest for span in work.request.spans))
+                failed |= dict.fromkeys(holders, features)
+                continue
+            for rows, part in uses[digest]:
+                rows.copy_(features[0, part])
+                if len(features) > 1:
+                    early.append((rows, features[1:, part]))
+        return early
+
+    def _features(self, pieces: list[Piece]) -> Iterator[tuple[bytes, Tensor | Finish]]:
+        missing: dict[tuple[int, ...], list[Piece]] = {}
+        for piece in pieces:
+            if (features := self.cache.get(piece.digest)) is None:
+                missing.setdefault(piece.pixels.shape, []).append(piece)
+            else:
+                yield piece.digest, features
+        for alike in missing.values():
+            count = self._room // (alike[0].end - alike[0].start)
+            for start in range(0, len(alike), count):
+                batch = alike[start : start + count]
+                for piece, outcome in zip(batch, self._encode(batch), strict=True):
+                    if isinstance(outcome, Tensor):
+                        self.cache.put(piece.digest, outcome)
+                    yield piece.digest, outcome
+
+    def _encode(self, pieces: list[Piece]) -> list[Tensor | Finish]:
+        self.encoded += len(pieces)
+        try:
+            features = self.tower.encode(torch.from_numpy(np.stack([piece.pixels for piece in pieces])))
+            sound = features.flatten(1).sum(1, dtype=torch.float32).isfinite().tolist()  # the one wait for the device
+            # A view would keep the whole batch alive, whatever the cache counts.
+            apart = [each.clone() for each in features] if len(pieces) > 1 else features
+        except Exception as error:  # A fault of the device itself will also stop the next step, and so the engine.
+            log.exception("The vision tower failed")
+            if is_out_of_memory(error):
+                message = "Memory ran out in the vision tower. Free some, or lower max_pixels."
+                return [Finish("abort", message=message, status=503)] * len(pieces)
+            return [Finish("abort", message=f"The vision tower failed: {error}", status=500)] * len(pieces)
+        if not all(sound):
+            log.error(NOT_A_NUMBER.message)
+        return [each if fine else NOT_A_NUMBER for each, fine in zip(apart, sound, strict=True)]
+
+
+def _touched(step: list[Work], hidden: Tensor) -> Iterator[tuple[Piece, Tensor, slice]]:
+    """Each piece that the step computes some of, with those rows of `hidden` and which of its tokens they are."""
+    first = 0
+    for work in step:
+        spans = work.request.spans
+        for span in spans if spans and work.start < spans[-1].end else ():
+            start, end = max(span.start, work.start), min(span.end, work.start + work.count)
+            if start < end and isinstance(span, Piece):
+                shift = first - work.start
+                yield span, hidden[start + shift : end + shift], slice(start - span.start, end - span.start)
+        first += work.count

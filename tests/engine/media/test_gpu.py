@@ -1,0 +1,33 @@
+"""The towers on our kernels in 16 bits, against transformers in float32."""
+
+import pytest
+
+from tests.vision import ask, picture
+
+pytestmark = pytest.mark.gpu
+
+WIDE, TALL = picture(420, 250), picture(90, 150, seed=1)
+TOLERANCE = 0.25
+"""Rounding to bfloat16 moves a log-probability by under half of this; the wrong picture, by over twice it."""
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("qwen2_5_vl", {}),
+        ("qwen2_5_vl", {"chunked_prefill_size": 33, "dtype": "float16"}),
+        ("qwen2_5_vl", {"quantization": "int8"}),
+        ("qwen2_vl", {}),
+        ("qwen3_vl", {"chunked_prefill_size": 64}),
+        ("smolvlm", {}),
+    ],
+    ids=str,
+)
+def test_pictures_and_a_second_turn(tiny, gpu, family, settings):
+    model = tiny(family)
+    text = f"Look: {model.image} and {model.image}Well?"
+    with model.start(**gpu | settings) as engine:
+        for turn in (text, text + " A cat. And what else?"):
+            result = ask(engine, turn, [WIDE, TALL])
+            model.assert_matches(result, model.inputs(turn, [WIDE, TALL]), TOLERANCE)
+        assert result["meta_info"]["cached_tokens"] > 100

@@ -1,0 +1,115 @@
+"""In float32 on the CPU, each family gives transformers' prompt tokens and log-probabilities."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from engine.api import Engine
+from engine.config import EngineConfig
+from engine.footprint import footprint
+from tests.vision import FAMILIES, ask, encoded, film, picture, scores
+
+WIDE, TALL = picture(300, 170), picture(90, 150, seed=1)
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def model(request, tiny):
+    return tiny(request.param)
+
+
+@pytest.fixture(scope="module")
+def engine(model):
+    with model.start() as engine:
+        yield engine
+
+
+def test_one_picture_and_a_second_turn(model, engine):
+    text = f"Look: {model.image}What is it? "
+    first = ask(engine, text, encoded(WIDE))
+    model.assert_matches(first, model.inputs(text, [WIDE]))
+
+    pieces, text = engine.core.encoder.encoded, text + "A cat. And what is it sitting on?"
+    second = ask(engine, text, encoded(WIDE))
+    model.assert_matches(second, model.inputs(text, [WIDE]))
+    assert second["meta_info"]["cached_tokens"] > first["meta_info"]["prompt_tokens"] - 16
+    assert engine.core.encoder.encoded == pieces
+
+
+def test_two_pictures_of_different_sizes_in_a_batch(model, engine):
+    text = f"{model.image} and {model.image}?"
+    pairs = [[WIDE, TALL], [TALL, WIDE]]
+    for result, pair in zip(ask(engine, [text, text], pairs), pairs, strict=True):
+        model.assert_matches(result, model.inputs(text, pair))
+
+
+def test_two_pictures_of_one_size_with_nothing_between(model, engine):
+    text, pair = 2 * model.image + "Which?", [TALL, picture(*TALL.size, seed=2)]
+    result = ask(engine, text, pair)
+    model.assert_matches(result, model.inputs(text, pair))
+    assert scores(ask(engine, text, pair[::-1])) != pytest.approx(scores(result), abs=1e-2)
+
+
+@pytest.mark.parametrize("chunk", [7, 16, 33])
+def test_chunks_end_inside_a_picture(model, chunk):
+    text, square = f"Look: {model.image}Well?", picture(224, 224)
+    with model.start(chunked_prefill_size=chunk) as engine:
+        model.assert_matches(ask(engine, text, square), model.inputs(text, [square]))
+        assert engine.core.encoder.encoded == (1 if model.qwen else 10)
+
+
+def test_video(model, engine):
+    side = engine.core.spec.vision.tile or 2 * engine.core.spec.vision.cell
+    frames = [picture(side * (1 + model.qwen), side, seed) for seed in range(21)]
+    result = ask(engine, f"Film: {model.video}What happens?", videos=film(frames, rate=5))
+    if model.qwen:
+        sampled = [0, 3, 6, 9, 11, 14, 17, 20]
+        text, seconds = f"Film: {model.video}What happens?", [index / 5 for index in sampled]
+        inputs = model.inputs(text, frames=[frames[index] for index in sampled], seconds=seconds)
+        inputs |= {"second_per_grid_ts": torch.tensor([4.2 / 4])} if model.family == "qwen2_5_vl" else {}
+    else:
+        sampled = [0, 7, 13, 20]
+        text = "Film: You are provided the following series of four frames from a 0:00:04 [H:MM:SS] video.\n"
+        text += "".join(f"\nFrame from 00:0{index // 5}:<image>" for index in sampled) + "\n\nWhat happens?"
+        inputs = model.inputs(text, frames=[frames[index] for index in sampled])
+    model.assert_matches(result, inputs)
+    assert result["meta_info"]["media"][0]["frames"] == len(sampled)
+
+
+def test_token_ids_with_placeholders_single_or_expanded(model, engine):
+    text = f"{model.image} or {model.image}?"
+    expected = model.inputs(text, [TALL, WIDE])
+    expanded = expected["input_ids"][0].tolist()
+    for ids in (model.tokenizer.encode(text), expanded):
+        model.assert_matches(ask(engine, images=[TALL, WIDE], input_ids=ids), expected)
+    with pytest.raises(ValueError, match="do not fit"):
+        ask(engine, images=[WIDE, picture(700, 60)], input_ids=expanded)
+
+
+@pytest.mark.parametrize("quantization", ["none", "int8", "int4"])
+def test_the_plan_knows_the_weights_to_the_byte(model, quantization):
+    for load_format in ("auto", "dummy"):
+        with model.start(quantization=quantization, load_format=load_format) as engine:
+            assert engine.core.weights_bytes == footprint(engine.core.spec, engine.config).weights
+            result = ask(engine, model.image, TALL)
+        if quantization == "int8" and load_format == "auto":
+            model.assert_matches(result, model.inputs(model.image, [TALL]), tolerance=0.15)
+
+
+def test_old_and_new_checkpoints_are_one_model(qwen, tmp_path, caplog):
+    """Published checkpoints have a flat config; some releases of transformers wrote other tensor names."""
+    shutil.copytree(qwen.folder, tmp_path, dirs_exist_ok=True)
+    config = json.loads(Path(qwen.folder, "config.json").read_text())
+    text = config.pop("text_config")
+    rope = text.pop("rope_parameters")
+    rope = {"rope_theta": rope["rope_theta"], "rope_scaling": {"type": "mrope", "mrope_section": rope["mrope_section"]}}
+    (tmp_path / "config.json").write_text(json.dumps(text | config | rope))
+    tensors = {name: value.clone() for name, value in qwen.model.state_dict().items()}
+    assert tensors.keys() != load_file(tmp_path / "model.safetensors").keys()
+    save_file(tensors, tmp_path / "model.safetensors")
+    with Engine(EngineConfig(str(tmp_path))) as engine:
+        qwen.assert_matches(ask(engine, qwen.image, TALL), qwen.inputs(qwen.image, [TALL]))
+    assert not caplog.records  # every tensor was used
