@@ -9,7 +9,7 @@ container:
 memory:
   reserve: 512MiB
   kv_limit: 1GiB
-  host_overhead: 600MiB
+  host_overhead: 450MiB
 backends: [reference]
 settings:
   model_path: HuggingFaceTB/SmolLM2-135M-Instruct

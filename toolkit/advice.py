@@ -11,8 +11,6 @@ from toolkit.schema import MIB, format_size
 from toolkit.settings import Settings, flag
 
 SMALL_STEPS = {"chunked_prefill_size": 128, "max_running_requests": 2}
-INT4_BYTES_PER_WEIGHT = 0.63
-"""With its scales, and the embedding at 8 bits."""
 USEFUL_TOKENS = 256
 
 
@@ -35,7 +33,9 @@ def what_would_fit(plan: Plan) -> list[str]:
     advice = [f"Pass {' '.join(f'{flag(name)} {value}' for name, value in change.items())}." for change in changes]
     if not changes:
         spare = plan.budget.limit - (plan.peak - plan.sizes.weights)
-        if (billions := spare / INT4_BYTES_PER_WEIGHT / 1e9) >= 0.1:
+        parameters = replan(plan, quantization="none", dtype="float16").sizes.weights / 2
+        bytes_per_parameter = replan(plan, quantization="int4").sizes.weights / parameters
+        if (billions := math.floor(spare / bytes_per_parameter / 1e8) / 10) > 0:
             advice.append(f"Choose a model of up to about {billions:.1f} billion parameters, with --quantization int4.")
         advice += _larger_board(plan)
     return advice or ["Stop other programs to free memory, or use a larger machine."]

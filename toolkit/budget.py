@@ -3,11 +3,14 @@
 from dataclasses import dataclass
 
 from engine.errors import OutpostError
+from toolkit.host.software import installed_torch
 from toolkit.schema import MIB, UsageError, format_size
 from toolkit.target import Target
 
 BYTES_PER_SM = 2 * MIB
 """A CUDA context keeps a stack for every thread that the GPU can hold."""
+CUDA_TORCH_BYTES = 300 * MIB
+"""What a CUDA build of torch takes beyond a CPU build, even with no GPU."""
 
 
 @dataclass(frozen=True)
@@ -32,13 +35,16 @@ def make_budget(target: Target) -> Budget:
     if asked is not None:
         basis = "--memory" if asked <= ceiling else f"{basis}; that is less than --memory"
     gpu_overhead = memory.gpu_overhead + BYTES_PER_SM * multiprocessors(target)
+    host_overhead = memory.host_overhead
+    if target.recipe.device == "cpu" and (torch := installed_torch()) and torch.cuda:
+        host_overhead += CUDA_TORCH_BYTES
     return Budget(
         unified=target.unified,
         available=available,
         ceiling=ceiling,
         limit=min(ceiling, asked or ceiling),
         basis=basis,
-        host_overhead=memory.host_overhead if target.unified else 0,
+        host_overhead=host_overhead if target.unified else 0,
         gpu_overhead=gpu_overhead if target.recipe.device == "cuda" else 0,
     )
 

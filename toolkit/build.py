@@ -32,6 +32,8 @@ from toolkit.target import Target
 log = logging.getLogger(__name__)
 
 MEMORY_PER_JOB = 3 * GIB // 2
+BLACKWELL = (10, 0)
+"""Unknown to CUDA before 12.8."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ def pack_spec(target: Target, architectures: Sequence[str] = (), cuda: str | Non
         )
     ordered = tuple(sorted(set(architectures), key=lambda name: (capability_of(name), name)))
     # With no recipe to go by, CUDA 12 is the choice that more drivers can load.
-    return PackSpec(cuda or recipe.cuda or ("12.6" if capability_of(ordered[-1]) < (10, 0) else "13.0"), ordered)
+    return PackSpec(cuda or recipe.cuda or ("12.6" if capability_of(ordered[-1]) < BLACKWELL else "13.0"), ordered)
 
 
 def wanted_pack(target: Target) -> PackSpec:
@@ -71,6 +73,8 @@ def wanted_pack(target: Target) -> PackSpec:
         return spec
     cuda = parse_version(spec.cuda)
     native = any(cubin_runs(name, gpu.capability, driver) for name in spec.architectures)
+    if gpu.capability >= BLACKWELL and cuda < (12, 8) and gpu.architecture in spec.architectures:
+        return PackSpec(format_version(driver), spec.architectures)
     if cuda[0] <= driver[0] and (native or ptx_runs(spec.architectures[0], cuda, gpu.capability, driver)):
         return spec
     return PackSpec(spec.cuda if cuda[0] == driver[0] else format_version(driver), (gpu.architecture,))

@@ -6,7 +6,6 @@ It prints one marked JSON line for each thing it learns, so that the parent has 
 import json
 import sys
 from dataclasses import asdict
-from importlib import import_module
 from typing import Any
 
 from pydantic import TypeAdapter
@@ -52,7 +51,9 @@ def _probe(config: EngineConfig, check: bool, model: str | None) -> None:
     _tell(backends=selection.backends, lost=selection.lost, stage="kernels")
     if not check:
         return
-    passed = import_module("engine.selfcheck").run(config)
+    from engine import selfcheck
+
+    passed = selfcheck.run(config)
     _tell(passed=passed, stage="processor")
     if model:
         from engine.text.tokenizer import Tokenizer

@@ -103,7 +103,7 @@ def probe_problems(target: Target, found: dict[str, Any], has_pack: bool) -> Ite
     what = {
         "device": "torch cannot use the GPU",
         "backends": "The back ends do not load",
-        "kernels": "The check failed",
+        "kernels": "The ops or the small model failed",
         "processor": "The model's processor does not load",
     }[found["stage"]]
     fix = "pip check" if found["stage"] == "processor" else f"{setup_command(target)} --force"

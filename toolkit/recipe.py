@@ -8,7 +8,6 @@ import yaml
 from packaging.requirements import Requirement
 from pydantic import AfterValidator, Field, field_validator
 
-from engine.errors import OutpostError
 from toolkit.paths import data_root
 from toolkit.schema import Size, Strict, UsageError, nearest, validate
 from toolkit.settings import Settings
@@ -140,14 +139,15 @@ def _locate(name: str, beside: Path) -> Path:
 def _load(path: Path, children: tuple[Path, ...]) -> tuple[dict[str, Any], Recipe]:
     """Validates each file of a chain as it is merged, so that an error names the file that has it."""
     if path.resolve() in children:
-        raise OutpostError(f"{path} extends itself.", "Make one file of the chain extend a built-in recipe.")
+        raise UsageError(f"{path} extends itself.", "Make one file of the chain extend a built-in recipe.")
     own = _read(path)
     values: dict[str, Any] = {}
     if isinstance(parent := own.get("extends"), str):
         try:
-            values = _load(_locate(parent, path.parent), (*children, path.resolve()))[0]
+            parent_path = _locate(parent, path.parent)
         except UsageError as error:
             raise UsageError(f"{path}: 'extends': {error.cause}", error.fix) from None
+        values = _load(parent_path, (*children, path.resolve()))[0]
     values.pop("match", None)
     values = _merge(values, {"name": path.stem} | own)
     recipe = validate(Recipe, values, str(path))
@@ -174,11 +174,11 @@ def _read(path: Path) -> dict[str, Any]:
     try:
         content = yaml.load(path.read_bytes(), _Loader)
     except (OSError, yaml.YAMLError) as error:
-        raise OutpostError(f"Cannot read the recipe {path}: {error}", "Correct the path or the file.") from error
+        raise UsageError(f"Cannot read the recipe {path}: {error}", "Correct the path or the file.") from error
     if not isinstance(content, dict):
         raise UsageError(f"{path} does not hold a mapping of keys.", "Start it with a line such as `extends: orin`.")
     if str(content.get("format", FORMAT)) != str(FORMAT):
-        raise OutpostError(
+        raise UsageError(
             f"{path} has format {content['format']}; this release reads format {FORMAT}.",
             "Upgrade Outpost, or correct the 'format' line.",
         )

@@ -12,6 +12,7 @@ from engine.errors import OutpostError
 MIB = 1 << 20
 GIB = 1 << 30
 _BYTE_SIZE = TypeAdapter(ByteSize)
+_YAML_WORDS = {"model_type": "Give a mapping of keys", "tuple_type": "Give a list, in [brackets]"}
 
 
 def _parse_size(value: object) -> int:
@@ -56,8 +57,8 @@ def validate(model: type[Model], values: Mapping[str, Any], where: str) -> Model
             raise UsageError(f"{where}: unknown key {key!r}.", nearest(str(fault["loc"][-1]), known)) from None
         if fault["type"] == "missing":
             raise UsageError(f"{where}: {key!r} is missing.", "Add it, or extend a recipe that has it.") from None
-        expected = "Give a mapping of keys" if fault["type"] == "model_type" else fault["msg"]
-        expected = expected.removeprefix("Value error, ").replace("Input should be", "Give")
+        expected = _YAML_WORDS.get(fault["type"], fault["msg"]).removeprefix("Value error, ")
+        expected = expected.replace("Input should be", "It must be").partition(", unable to")[0]
         raise UsageError(f"{where}: {key!r} cannot be {fault['input']!r}.", f"{expected}.") from None
 
 

@@ -69,9 +69,14 @@ class ModelSource:
     def _download(self, patterns: list[str], revision: str | None) -> Path:
         from huggingface_hub import snapshot_download
 
+        ignored = ["*/*"] if patterns is SMALL_FILES else []  # exports to other formats
         with self._explained():
             folder = snapshot_download(
-                self.name, revision=revision, cache_dir=self.download_dir, allow_patterns=patterns
+                self.name,
+                revision=revision,
+                cache_dir=self.download_dir,
+                allow_patterns=patterns,
+                ignore_patterns=ignored,
             )
         if not Path(folder, "config.json").exists():
             raise OutpostError(f"{self.name} has no config.json.", "Choose a model in transformers' format.")

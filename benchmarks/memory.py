@@ -1,0 +1,125 @@
+"""Planned against measured peak memory, each case in a process of its own. Exits 1 if a plan was not kept.
+
+    python -m benchmarks.memory                                    the standard cases for this machine
+    python -m benchmarks.memory MODEL memory=5GiB unified=true     one model, with settings
+
+Measured memory is the process's peak resident set, plus on a GPU what the driver counts for it.
+"""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from toolkit.cli.output import table
+from toolkit.host.source import run_tool
+from toolkit.launch import plan_model, runnable, start
+from toolkit.schema import MIB
+from toolkit.settings import read_settings
+from toolkit.target import choose_target
+
+SHAPES = Path(__file__).parent / "shapes"
+RANDOM = "load_format=dummy skip_tokenizer_init=true"
+SMALL_BOARD = "unified=true max_running_requests=8 chunked_prefill_size=512"
+CASES = {
+    "cuda": [
+        *(
+            (SHAPES / shape, f"{RANDOM} max_total_tokens=4096")
+            for shape in ("qwen2.5-0.5b", "qwen3-1.7b", "qwen2.5-7b")
+        ),
+        (SHAPES / "qwen2.5-3b", f"{RANDOM} {SMALL_BOARD} quantization=int4 memory=5GiB"),
+    ],
+    "cpu": [
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", "memory=1250MiB"),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", "quantization=int4 max_total_tokens=2048"),
+    ],
+}
+MOST_ABOVE = 1.15
+"""How far a plan for GPU memory may exceed the measurement."""
+
+
+def smi(query: str) -> list[list[str]]:
+    output = run_tool(["nvidia-smi", query, "--format=csv,noheader,nounits"], timeout=20).get("output", "")
+    return [line.replace(" ", "").split(",") for line in output.splitlines()]
+
+
+def gpu_bytes(free_before: int) -> int:
+    """The driver's figure for this process. Where it gives none, as in a container, the drop in free memory."""
+    own = [row[1] for row in smi("--query-compute-apps=pid,used_memory") if row[0] == str(os.getpid())]
+    if own and own[0].isdecimal():
+        return int(own[0]) * MIB
+    return free_before - int(smi("--query-gpu=memory.free")[0][0]) * MIB
+
+
+def measure(model: str, settings: dict[str, Any]) -> dict[str, Any]:
+    unified = settings.pop("unified", None)
+    asked = read_settings({"model_path": model, **settings})
+    with tempfile.NamedTemporaryFile("w", suffix=".yaml") as recipe:
+        if unified:
+            print(f"extends: {asked.recipe or choose_target(asked).recipe.name}", file=recipe)
+            print(f"memory: {{unified: {unified}}}", file=recipe, flush=True)
+            asked = asked.model_copy(update={"recipe": recipe.name})
+        plan = plan_model(runnable(choose_target(asked)))
+    config = plan.config
+    import torch
+
+    import engine.server.run  # noqa: F401 (a server's process holds it too)
+
+    with start(plan) as served:
+        # Every slot is taken and the whole pool filled, first by many prompts and then by the longest.
+        count = min(config.max_running_requests, config.max_total_tokens // 32)
+        for requests in (count, 1):
+            length = min(config.max_total_tokens // requests, config.max_request_tokens) - 4
+            served.generate(
+                input_ids=[[requests + index] * length for index in range(requests)],
+                sampling_params={"max_new_tokens": 4, "ignore_eos": True, "top_p": 0.9, "repetition_penalty": 1.1},
+                return_logprob=True,
+                top_logprobs_num=5,
+            )
+        status = Path("/proc/self/status").read_text()
+        host = {name: int(kib) * 1024 for name, kib in re.findall(r"(\w+):\s+(\d+) kB", status)}
+        found = {"loaded": served.core.weights_bytes, "host": host.get("VmHWM", host["VmRSS"]), "gpu": 0, "torch": 0}
+        if config.device == "cuda" and (gpu := plan.target.machine.gpu):
+            found["torch"] = torch.cuda.max_memory_reserved()
+            given_back = found["torch"] - torch.cuda.memory_reserved()
+            found["gpu"] = gpu_bytes(gpu.free_bytes or 0) + given_back
+    return plan.as_json() | found | {"host_files": host.get("RssFile", 0), "limit": asked.memory}
+
+
+def verdict(case: dict[str, Any], measured: int) -> str:
+    faults = {
+        "weights off": abs(case["weights_bytes"] / case["loaded"] - 1) > 0.02,
+        "plan too low": case["peak_bytes"] < measured,
+        "plan too high": not case["unified"] and case["peak_bytes"] > MOST_ABOVE * measured,
+        "over --memory": measured > (case["limit"] or measured),
+    }
+    return ", ".join(name for name, found in faults.items() if found) or "ok"
+
+
+def main(arguments: list[str]) -> int:
+    if arguments[:1] == ["--child"]:
+        print(json.dumps(measure(arguments[1], dict(pair.split("=", 1) for pair in arguments[2:]))))
+        return 0
+    cases = [arguments] if arguments else [
+        [str(model), *settings.split()] for model, settings in CASES[choose_target(read_settings({})).recipe.device]
+    ]  # fmt: skip
+    planned = [f"{part}_bytes" for part in ("weights", "kv", "activations", "graphs", "overhead", "peak")]
+    columns = [*planned, "loaded", "torch", "gpu", "host", "host_files"]
+    rows = [("MiB", "counted", *(name.removesuffix("_bytes") for name in columns), "measured", "ratio", "verdict")]
+    for case in cases:
+        output = subprocess.check_output([sys.executable, "-m", "benchmarks.memory", "--child", *case], text=True)
+        found = json.loads(output.splitlines()[-1])
+        measured = found["gpu"] + found["host"] * found["unified"]
+        label = f"{Path(case[0]).name} {found['quantization']}", "all" if found["unified"] else "gpu"
+        sizes = (str(round(size / MIB)) for size in (*(found[name] for name in columns), measured))
+        rows.append((*label, *sizes, f"{found['peak_bytes'] / measured:.3f}", verdict(found, measured)))
+    print(table(rows))
+    return any(row[-1] != "ok" for row in rows[1:])
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,111 @@
+import json
+
+import pytest
+
+import toolkit
+from tests.checkpoints import write_checkpoint
+from tests.toolkit.helpers import SHAPES, refusal, report, run
+from tests.toolkit.machines import GIB, H200, MIB, ORIN_DRIVER, ORIN_NANO, RTX_4090, driver, meminfo
+from toolkit.recipe import builtin_recipes, load_recipe
+
+SMALL = SHAPES / "qwen3-0.6b"
+PARTS = ("weights", "kv", "activations", "graphs", "overhead")
+
+
+@pytest.mark.parametrize("quantization", ["none", "int8", "int4"])
+@pytest.mark.parametrize("family", ["qwen2", "qwen3"])
+def test_planned_weights_are_what_loads(tmp_path, family, quantization):
+    model = write_checkpoint(tmp_path, family, tie_word_embeddings=family == "qwen2")
+    planned = report("plan", tmp_path, "--recipe", "cpu", "--quantization", quantization)["weights_bytes"]
+    with toolkit.start_engine(tmp_path, "cpu", quantization=quantization, skip_tokenizer_init=True) as engine:
+        assert planned == pytest.approx(engine.core.weights_bytes, rel=0.02)
+    if quantization == "none":
+        assert planned == 4 * model.num_parameters()
+
+
+def test_unified_memory_is_planned_from_memavailable(tree):
+    """Neither MemFree, nor CUDA's free figure, nor swap has a say."""
+    files = ORIN_NANO | meminfo(7620, 6000) | driver("Orin", (8, 7), (12, 6), 7620, free=96, integrated=True)
+    plan = report("plan", SMALL, "--sysroot", tree(files))
+    assert plan["budget_bytes"] == 6000 * MIB - load_recipe("orin").memory.reserve
+    assert plan["peak_bytes"] == sum(plan[f"{part}_bytes"] for part in PARTS) <= plan["budget_bytes"]
+    assert plan["kv_bytes"] == pytest.approx(plan["kv_tokens"] * 2 * 28 * 8 * 128 * 2, rel=0.001)
+    assert plan["context_length"] == plan["kv_tokens"] < 32768
+
+
+def test_memory_is_a_ceiling_that_gets_used_but_cannot_add_any(tree):
+    nano = tree(ORIN_NANO)
+    plan = report("plan", SMALL, "--sysroot", nano, "--memory", "4GiB")
+    assert plan["budget_bytes"] == 4 * GIB and 0 <= 4 * GIB - plan["peak_bytes"] < 4 * MIB
+    assert report("plan", SMALL, "--sysroot", nano, "--memory", "64GiB")["budget_bytes"] < 6220 * MIB
+
+
+def test_the_fraction_is_of_free_memory_for_weights_and_kv(tree):
+    plan = report("plan", SMALL, "--sysroot", tree(RTX_4090), "--mem-fraction-static", "0.5")
+    free_once_started = (24563 - 500) * MIB - plan["overhead_bytes"]
+    assert plan["weights_bytes"] + plan["kv_bytes"] == pytest.approx(0.5 * free_once_started, rel=0.005)
+
+
+def test_max_total_tokens_caps_the_pool_but_not_the_budget(tree):
+    nano = tree(ORIN_NANO)
+    assert report("plan", SMALL, "--sysroot", nano, "--max-total-tokens", 4096)["kv_tokens"] == 4096
+    plan = report("plan", SMALL, "--sysroot", nano, "--max-total-tokens", 10**6)
+    assert plan["peak_bytes"] <= plan["budget_bytes"] and "--max-total-tokens" in plan["notes"][0]
+
+
+def test_a_recipe_can_force_unified_accounting(tree, tmp_path):
+    (tmp_path / "unified.yaml").write_text("extends: h100\nmemory: {unified: true}")
+    flags = ("plan", SMALL, "--sysroot", tree(H200), "--max-total-tokens", 4096)
+    apart, together = report(*flags), report(*flags, "--recipe", tmp_path / "unified.yaml")
+    assert together["peak_bytes"] > apart["peak_bytes"] + load_recipe("h100").memory.host_overhead
+    assert together["budget_bytes"] < 64000 * MIB < apart["budget_bytes"]
+
+
+@pytest.mark.parametrize(
+    ("shape", "flags", "remedy"),
+    [
+        ("qwen2.5-3b", "--board orin-nano-8gb", "--quantization int4"),
+        ("qwen3-0.6b", "--board orin-nano-8gb --context-length 32768", "--context-length"),
+        ("qwen3-0.6b", "--board orin-nano-8gb --memory 2GiB", "--memory"),
+        ("qwen2.5-7b", "--board rtx-4090 --mem-fraction-static 0.3", "--mem-fraction-static"),
+    ],
+)
+def test_every_remedy_fits(shape, flags, remedy):
+    command = ("plan", SHAPES / shape, *flags.split())
+    plan = report(*command, status=1)
+    assert not plan["fits"] and any(remedy in advice for advice in plan["would_fit"])
+    for advice in plan["would_fit"]:
+        assert report(*command, *advice.removeprefix("Pass ").rstrip(".").split())["fits"]
+
+
+def test_a_70b_model_is_refused_with_the_arithmetic(tmp_path, pretend, monkeypatch):
+    config = json.loads((SHAPES / "llama-3.2-1b/config.json").read_text())
+    config |= {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"head_dim": 128, "tie_word_embeddings": False}))
+    pretend(ORIN_NANO | ORIN_DRIVER)
+    monkeypatch.setattr("toolkit.launch.torch_problem", lambda *_: None)
+    monkeypatch.setattr("engine.models.hub.ModelSource.fetch", lambda *_: pytest.fail("weights were fetched"))
+    message = refusal("serve", tmp_path, "--port", 0)
+    assert all(words in message for words in ("weights 131.4", "the budget is", "billion", "agx-orin-64gb")), message
+
+
+def test_speed_is_projected_from_the_lower_of_two_limits(tree):
+    def speed(mhz):
+        clock = {"sys/class/devfreq/17000000.gpu/max_freq": f"{mhz}000000"}
+        return report("plan", SMALL, "--sysroot", tree(ORIN_NANO | ORIN_DRIVER | clock))["projected_tokens_per_second"]
+
+    assert speed(306) < 8 * 306e6 * 16 / 1.19e9 < speed(918) == speed(1020) < 102e9 / 1.19e9
+    assert "not measured" in run("plan", SMALL, "--board", "orin-nano-8gb").stdout
+
+
+def test_wrong_usage(tree):
+    assert "'orin-nano-8gb'" in refusal("plan", SMALL, "--board", "orin-nano8gb", status=2)
+    assert "32768" in refusal("plan", SMALL, "--context-length", 10**6, status=2)
+    assert "--board" in refusal("plan", SMALL, "--recipe", "orin", "--sysroot", tree(meminfo(8000)), status=2)
+
+
+def test_every_board_can_be_planned_for():
+    for recipe in builtin_recipes():
+        for board in recipe.boards:
+            flags = ("--recipe", recipe.name, "--board", board, "--quantization", "int4", "--skip-tokenizer-init")
+            assert report("plan", SHAPES / "qwen2.5-0.5b", *flags)["projected_tokens_per_second"] > 20
