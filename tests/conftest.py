@@ -42,3 +42,33 @@ def gpu(request):
         sm_count = None
     pack = str(build_pack(spec).folder)
     return {"device": "cuda", "dtype": "bfloat16", "backends": ("cuda",), "kernel_pack": pack, "sm_count": sm_count}
+
+
+# These import the server's libraries only when used, so that the kernel tests run on a machine without them.
+@pytest.fixture(scope="session")
+def chatter_folder(smollm, tmp_path_factory):
+    from tests.serving import write_chatter
+
+    return write_chatter(tmp_path_factory.mktemp("chatter"), smollm)
+
+
+@pytest.fixture(scope="session")
+def shared_server(chatter_folder):
+    from tests.serving import running, start_chatter
+
+    with start_chatter(chatter_folder) as engine, running(engine) as server:
+        yield server
+
+
+@pytest.fixture
+def server(shared_server):
+    """Serves a quick model that talks nonsense. Whatever a test did, the engine must end up holding nothing."""
+    from tests.serving import wait_until_idle
+
+    yield shared_server
+    wait_until_idle(shared_server.engine)
+
+
+@pytest.fixture
+def chatter(server):
+    return server.engine

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import socket
 import threading
 import time
 from contextlib import contextmanager
@@ -40,6 +41,13 @@ class Running:
         *events, done, rest = response.text.split("\n\n")
         assert (done, rest) == ("data: [DONE]", "")
         return [json.loads(event.removeprefix("data: ")) for event in events]
+
+    def connect(self, path, body, length=None):
+        """Sends a request and leaves the reading, or the leaving, to the test."""
+        connection = socket.create_connection(("127.0.0.1", self.http.base_url.port), timeout=30)
+        head = f"POST {path} HTTP/1.1\r\nHost: test\r\nContent-Type: application/json\r\n"
+        connection.sendall(f"{head}Content-Length: {length or len(body)}\r\n\r\n".encode() + body)
+        return connection
 
     def info(self, key):
         return self.http.get("/server_info").json()[key]

@@ -159,8 +159,9 @@ def explain(errors: Sequence[Mapping[str, Any]], body: Any) -> RequestError:
 def _path(error: Mapping[str, Any], body: Any) -> list[str]:
     """An error's location, without the names that pydantic gives to the members of a union."""
     path = []
-    for step in error["loc"]:
+    missing = error["loc"][-1:] if error["type"] == "missing" else ()
+    for step in error["loc"][: len(error["loc"]) - len(missing)]:
         if (isinstance(body, Mapping) and step in body) or (isinstance(body, list | tuple) and isinstance(step, int)):
             body = body[step]
             path.append(str(step))
-    return [*path, str(error["loc"][-1])] if error["type"] == "missing" and error["loc"] else path
+    return [*path, *map(str, missing)]

@@ -37,7 +37,7 @@ class Metrics(Collector):
         self._engine, self._config = engine, config
         self.telemetry: dict[str, float] = {}
         self._joules: float | None = None
-        self._sampled = (time.monotonic(), 0)
+        self._sampled = (time.monotonic(), engine.dispatcher.generated_tokens)
         self._unreadable = False
 
         registry = self.registry = CollectorRegistry()

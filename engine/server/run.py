@@ -48,7 +48,7 @@ class Server(uvicorn.Server):
     def serve_on(self, listener: socket.socket) -> None:
         host, port = listener.getsockname()[:2]
         if not (self.service.config.api_key or ipaddress.ip_address(host).is_loopback):
-            log.warning("Anyone who can reach %s may use this server. Set --api-key or OUTPOST_API_KEY.", host)
+            log.warning("Anyone who can reach %s may use this server. Set --api-key or TOOLKIT_API_KEY.", host)
         listener.listen(self.config.backlog)
         name = self.service.engine.config.served_model_name
         log.info("Serving %s at http://%s:%d", name, f"[{host}]" if ":" in host else host, port)
