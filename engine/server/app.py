@@ -8,6 +8,7 @@ from engine.errors import RequestError
 from engine.frontend.schema import explain
 from engine.server.errors import error_response
 from engine.server.guard import Guard
+from engine.server.page import page
 from engine.server.routes import router, version
 from engine.server.service import Service
 
@@ -17,6 +18,7 @@ def create_app(service: Service) -> FastAPI:
     app = FastAPI(title="Outpost", version=version(), docs_url=None, redoc_url=None)
     app.state.service = service
     app.include_router(router)
+    app.add_api_route("/", page, include_in_schema=False)
     app.add_middleware(Guard, config=service.config)
 
     async def refuse(request: Request, raised: Exception) -> Response:
