@@ -12,12 +12,15 @@ from typing import Any, Literal
 from pydantic import Field, field_validator
 
 from engine.config import PAGE_SIZE, Quantization
+from engine.server.config import ReasoningParser, ServerConfig, ToolCallParser
 from toolkit.schema import MIB, Size, Strict, validate
 
 OTHER_FLAGS = {
     "model_path": ("--model",),
     "disable_cuda_graph": ("--disable-decode-cuda-graph", "--disable-prefill-cuda-graph"),
     "cuda_graph_max_bs": ("--cuda-graph-max-bs-decode",),
+    "tp_size": ("--tensor-parallel-size", "--tp"),
+    "dp_size": ("--data-parallel-size", "--dp"),
 }
 """Further spellings, as SGLang's releases have them."""
 
@@ -44,6 +47,26 @@ class Settings(Strict):
 
     host: str = Field(default="127.0.0.1", min_length=1, description="The address to listen on.")
     port: int = Field(default=30000, ge=0, le=65535, description="The port to listen on.")
+    api_key: str | None = Field(
+        default=None, min_length=1, repr=False, description="The key that clients must send. Safer in TOOLKIT_API_KEY."
+    )
+    chat_template: str | None = Field(
+        default=None, description="A Jinja file, chatml or qwen2-vl. Default: the model's."
+    )
+    tool_call_parser: ToolCallParser = Field(default="auto", description="How the model writes tool calls.")
+    reasoning_parser: ReasoningParser = Field(default="auto", description="How the model marks its thinking.")
+    incremental_streaming_output: bool = Field(default=False, description="/generate streams only what is new.")
+    max_queued_requests: int = Field(
+        default=ServerConfig.max_queued_requests, ge=0, description="More than this get a 503."
+    )
+    max_body_bytes: Size = Field(default=ServerConfig.max_body_bytes, gt=0, description="The largest request.")
+    watchdog_timeout: float = Field(
+        default=ServerConfig.watchdog_timeout, gt=0, description="Seconds that a step may take."
+    )
+    drain_timeout: float = Field(
+        default=ServerConfig.drain_timeout, ge=0, description="Seconds to finish after SIGTERM."
+    )
+    log_requests: bool = Field(default=False, description="Log prompts and replies.")
 
     memory: Size | None = Field(default=None, description="The most that the process may use, such as 5GiB.")
     mem_fraction_static: float | None = Field(
@@ -76,6 +99,27 @@ class Settings(Strict):
     sm_count: int | None = Field(
         default=None, ge=1, description="Use only this many multiprocessors, like a smaller GPU."
     )
+    attention_backend: str = Field(default="auto", description="The recipe's back end to try first.")
+
+    # SGLang's launch lines carry these. A value that would change what we do is refused.
+    tp_size: int = Field(default=1, description="GPUs for one model. Only 1.")
+    dp_size: int = Field(default=1, description="Copies of the model. Only 1: start a server for each GPU.")
+    mm_attention_backend: Literal["auto"] = Field(default="auto", description="The recipe chooses.")
+    schedule_policy: Literal["fcfs"] = Field(default="fcfs", description="By arrival, shifted by a request's priority.")
+    max_prefill_tokens: int | None = Field(
+        default=None, ge=1, description="No effect: chunked-prefill-size bounds a step."
+    )
+    trust_remote_code: bool = Field(default=False, description="No effect: a checkpoint's code is never run.")
+    enable_metrics: bool = Field(default=False, description="No effect: /metrics is always on.")
+    enable_cache_report: bool = Field(default=False, description="No effect: usage always counts cached tokens.")
+    sleep_on_idle: bool = Field(default=False, description="No effect: an idle engine always sleeps.")
+
+    @field_validator("tp_size", "dp_size")
+    @classmethod
+    def _one_gpu(cls, value: int) -> int:
+        if value != 1:
+            raise ValueError("A server uses one GPU. Give 1, and start a server for each GPU")
+        return value
 
     @field_validator("dtype", mode="before")
     @classmethod

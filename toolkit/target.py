@@ -59,7 +59,16 @@ def choose_target(asked: Settings, machine: Machine | None = None, for_driver: b
     detected = _detect_board(recipe, machine)
     board = asked.board or detected
     layers = [recipe.boards[board].settings] if board else []
-    return Target(machine, recipe, reason, board, board == detected, asked.over(*layers, recipe.settings))
+    settings = asked.over(*layers, recipe.settings)
+    return Target(machine, _prefer(recipe, settings.attention_backend), reason, board, board == detected, settings)
+
+
+def _prefer(recipe: Recipe, backend: str) -> Recipe:
+    first = {"auto": recipe.backends[0], "torch_native": "reference"}.get(backend, backend)
+    if first not in recipe.backends:
+        fix = f"Leave it out, or choose from: {', '.join(recipe.backends)}."
+        raise UsageError(f"The recipe {recipe.name} cannot honour --attention-backend {backend}.", fix)
+    return recipe.model_copy(update={"backends": tuple(dict.fromkeys((first, *recipe.backends)))})
 
 
 def require_gpu(target: Target) -> None:
