@@ -5,10 +5,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from toolkit.bench.http import LATENCIES, load_server
 from toolkit.bench.offline import Prompts, decode_rate, first_token_ms, greedy, offline_rate, typical
 from toolkit.cli.options import Json, Model
 from toolkit.cli.output import print_json, table
+from toolkit.client import Client
 from toolkit.launch import plan_model, runnable, start
+from toolkit.schema import UsageError
 from toolkit.settings import Settings
 from toolkit.target import choose_target
 
@@ -35,9 +38,22 @@ def bench(
     offline: Annotated[bool, typer.Option("--offline", help="Also run 256 requests of mixed lengths.")] = False,
     baseline: Annotated[bool, typer.Option("--baseline", help="Also time transformers.")] = False,
     runs: Annotated[int, typer.Option(min=1, help="Report the median of this many runs.")] = 5,
+    url: Annotated[str | None, typer.Option(help="Load this OpenAI-compatible server instead.")] = None,
+    requests: Annotated[int, typer.Option(min=1, help="With --url: how many to send.")] = 32,
+    concurrency: Annotated[int, typer.Option(min=1, max=1024, help="With --url: how many at once.")] = 4,
+    input_tokens: Annotated[int, typer.Option(min=1, help="With --url: each prompt's length.")] = 128,
+    output_tokens: Annotated[int, typer.Option(min=1, help="With --url: each reply's length.")] = 128,
     as_json: Json = False,
 ) -> None:
-    """Measure start-up, decoding and the time to the first token."""
+    """Measure start-up, decoding and the time to the first token; or a server's latency under load."""
+    if url:
+        if offline or baseline or batch > 1:
+            raise UsageError("--batch, --offline and --baseline need the model here.", "With --url, use --concurrency.")
+        client = Client(url, settings.api_key)
+        _show_load(
+            load_server(client, settings.model_path, requests, concurrency, input_tokens, output_tokens), as_json
+        )
+        return
     began = time.perf_counter()
     target = runnable(choose_target(settings.over(Settings(skip_tokenizer_init=True))))
     with start(plan_model(target)) as engine:
@@ -83,3 +99,16 @@ def _measure(engine: "Engine", prompts: Prompts, batch: int, offline: bool, runs
         log.info("Running the offline workload.")
         figures["offline_tokens_per_second"] = offline_rate(engine, prompts)
     return figures
+
+
+def _show_load(report: dict[str, Any], as_json: bool) -> None:
+    rows = [(name.replace("_", " "), value) for name, value in report.items() if not isinstance(value, dict)]
+    for name, label in LATENCIES.items():
+        rows.append((f"{label}, ms", "  ".join(f"{share} {value:,.1f}" for share, value in report[name].items())))
+    rows += [(f"failed {count} times", cause) for cause, count in report["errors"].items()]
+    if as_json:
+        print_json(report)
+    else:
+        print(table((name, f"{value:,.1f}" if isinstance(value, float) else str(value)) for name, value in rows))
+    if report["failed"]:
+        raise typer.Exit(1)
