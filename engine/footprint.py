@@ -20,7 +20,7 @@ SCORED_ROWS = 16
 """Log-probabilities are computed for this many tokens at a time."""
 SAMPLE_PARTS = 64
 """The most blocks that share one row of logits."""
-ATTENTION_PARTS = 512
+ATTENTION_PARTS = 1024
 """The most blocks in a decode attention launch whose sequences are split."""
 GRAPH_SEQUENCES = 8
 """The sequences that a prefill graph has room for."""

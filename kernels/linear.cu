@@ -146,12 +146,15 @@ INLINE void linear(const LinearArgs& a) {
   Cursor<2 * HALF> at{int(blockIdx.x + (warp_id() >> a.split_shift) * gridDim.x), 0};
   at.enter_slab(a);
   Unit<T, BITS> halves[2][HALF] = {};
-  const auto load = [&](int half) { load_units(halves[half], m, at.tile, at.unit + half * HALF, at.count(a) - half * HALF); };
+  const auto load = [&](int half, int count) {
+    load_units(halves[half], m, at.tile, at.unit + half * HALF, count - half * HALF);
+  };
   u32 bias = 0;
   const auto load_bias = [&] { load_constant<4>(bias, a.bias + at.tile * TILE + 2 * g, a.bias && at.tile * TILE + 2 * g < m.rows); };
   let_next_start();
-  load(0);
-  load(1);
+  load(0, at.count(a));
+  load(1, at.count(a));
+  bool first_chunk = true;
   load_bias();
   if (a.norm)
     for (int column = 8 * threadIdx.x; column < m.columns; column += 8 * blockDim.x) copy_async(norm + column, a.norm + column);
@@ -178,13 +181,27 @@ INLINE void linear(const LinearArgs& a) {
       for (bool more = true; more;) {
         const u16* x = input + (at.unit - at.slab) * UNIT + lane_column<BITS>(0);
         const int count = at.count(a);
-        more = at.advance(a);
-#pragma unroll
-        for (int half = 0; half < 2; half++) {
+        const auto multiply_half = [&](int half) {
 #pragma unroll
           for (int i = 0; i < HALF; i++)
             if (half * HALF + i < count) multiply<OCTETS>(sums, halves[half][i], x + (half * HALF + i) * UNIT, pitch, tokens);
-          load(half);  // of the next chunk, while the other half is multiplied
+        };
+        if constexpr (BITS == 16) {
+          more = at.advance(a);
+          multiply_half(0), multiply_half(1);
+          load(0, at.count(a)), load(1, at.count(a));
+        } else {
+          // Unpacking takes as long as loading, so one half loads while the other is unpacked. A warp can only wait
+          // for all its loads at once, so each half's loads must follow the other's arrival: they depend on a zero bit
+          // of it. The barriers keep the compiler from moving the loads down to their use.
+          load(1, first_chunk ? 0 : count + (halves[0][0].zeros >> 31));
+          __syncwarp();
+          first_chunk = false;
+          multiply_half(0);
+          more = at.advance(a);
+          load(0, at.count(a) + (halves[1][0].zeros >> 31));
+          __syncwarp();
+          multiply_half(1);
         }
       }
     } while (at.slab);
@@ -208,8 +225,8 @@ INLINE void linear(const LinearArgs& a) {
     for (int i = 0; i < 2 * OCTETS; i++) {
       const int token = i / 2 * 8 + 2 * t + i % 2;
       if (writes && token < tokens)
-        write_pair<T>(a, first_token + token, row, sums[i / 2][i % 2] + T::low(bias), sums[i / 2][2 + i % 2] + T::high(bias),
-                      before[i]);
+        write_pair<T>(a, first_token + token, row, sums[i / 2][i % 2] * Unit<T, BITS>::correction(0) + T::low(bias),
+                      sums[i / 2][2 + i % 2] * Unit<T, BITS>::correction(1) + T::high(bias), before[i]);
     }
     load_bias();
   }

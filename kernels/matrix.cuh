@@ -24,28 +24,37 @@ struct Unit {
   Vec data[BITS / 4];
   u32 scales, zeros;
 
+  // Fragments hold the weights times a power of two. This undoes it for row r.
+  static INLINE float correction(int r) {
+    return (BITS < 16 && T::MANTISSA == 7 ? 0x1p33f : 1) / (BITS == 4 && r ? 16 : 1);
+  }
+
   // The tensor-core fragment for this lane's columns 4 step to 4 step + 3: register 2h + r is pair h of row r.
   INLINE void fragment(int step, u32 (&a)[4]) const {
 #pragma unroll
     for (int i = 0; i < 4; i++) {
       const int h = i / 2, r = i % 2;
       if constexpr (BITS == 16) a[i] = data[2 * r + step / 2].word[step % 2 * 2 + h];
-      else a[i] = dequantize(BITS == 4 ? data[0].word[step] >> 4 * i : data[r].word[step] >> 8 * h, r);
+      else a[i] = dequantize(data[BITS == 8 ? r : 0].word[step], h, r);
     }
   }
 
-  // Setting a code into the mantissa of 2^MANTISSA converts it with no conversion instruction, whose rate is low.
-  // The same offset on the zero point cancels it exactly.
-  INLINE u32 dequantize(u32 codes, int r) const {
-    constexpr u32 OFFSET = T::MANTISSA == 10 ? 0x64006400 : 0x43004300, MASK = (0x10001 << BITS) - 0x10001;
-    constexpr u32 MINUS_ONE = T::MANTISSA == 10 ? 0xbc00bc00 : 0xbf80bf80, MINUS_ZERO = 0x80008000;
-    const auto offset = [](u32 pair) {
-      if (BITS <= T::MANTISSA) return mask_and_flip(pair, MASK, OFFSET);
-      // bfloat16 has room for seven bits. The eighth picks 128 or 256 to subtract, which leaves code - 128.
-      return T::fma(mask_and_flip(pair, 0x00800080, 0x43804380), MINUS_ONE, mask_and_flip(pair, 0x007f007f, OFFSET));
-    };
-    const u32 zero = offset(BITS == 4 ? zeros * 0x10001 >> 4 * r : __byte_perm(zeros, 0, r ? 0x4141 : 0x4040));
-    return T::fma(T::fma(zero, MINUS_ONE, offset(codes)), spread(scales, r), MINUS_ZERO);
+  // Decoding is bound by these few instructions, so codes are never converted: their bits are read as numbers. The
+  // odd row's nibble stays in the top of its byte, 16 times too large.
+  INLINE u32 dequantize(u32 word, int h, int r) const {
+    constexpr u32 MINUS_ZERO = 0x80008000, ZERO_MASK = BITS == 8 ? 0x00ff00ff : 0x00f0000f;
+    const u32 mask = BITS == 8 ? 0x00ff00ff : 0x000f000f << 4 * r;
+    const u32 both_zeros = __byte_perm(zeros, 0, BITS == 8 ? 0x4140 : 0x4040);
+    if constexpr (T::MANTISSA == 7) {
+      // A byte read as bfloat16 is its value times 2^-133. With the scale times 2^100, one multiply-add does it all.
+      const u32 codes = BITS == 8 ? __byte_perm(word, 0, h ? 0x4341 : 0x4240) : word >> 8 * h & mask;
+      const u32 large = T::fma(scales, 0x71807180, MINUS_ZERO);
+      return T::fma(codes, spread(large, r), spread(T::fma(mask_and_flip(both_zeros, ZERO_MASK, MINUS_ZERO), large, MINUS_ZERO), r));
+    } else {
+      // float16 lacks the range for that. Set into the mantissa of 1024, a code is exact, and the zero cancels the 1024.
+      const u32 minus_zero = spread(mask_and_flip(both_zeros, ZERO_MASK, 0xe400e400), r);
+      return T::fma(T::fma(mask_and_flip(word >> 8 * h, mask, 0x64006400), 0x3c003c00, minus_zero), spread(scales, r), MINUS_ZERO);
+    }
   }
 };
 
@@ -86,6 +95,11 @@ INLINE void read_unit(const Matrix& m, int tile, int unit, Write write) {
     held[0].fragment(2 * run, a);
     held[0].fragment(2 * run + 1, b);
 #pragma unroll
-    for (int r = 0; r < 2; r++) write(r, run, Vec{{a[r], a[2 + r], b[r], b[2 + r]}});
+    for (int r = 0; r < 2; r++) {
+      const auto weights = [&](u32 pair) {
+        return T::fma(pair, T::pack(held[0].correction(r), held[0].correction(r)), 0x80008000);
+      };
+      write(r, run, Vec{{weights(a[r]), weights(a[2 + r]), weights(b[r]), weights(b[2 + r])}});
+    }
   }
 }

@@ -60,8 +60,8 @@ INLINE u32 mask_and_flip(u32 x, u32 mask, u32 flip) {
 
 // The pair's low or high half, twice. Written this way, it folds into the instruction that uses it.
 INLINE u32 spread(u32 pair, bool high) {
-  const u16 half = high ? pair >> 16 : pair;
-  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(half));
+  if (high) asm("{.reg .b16 l, h; mov.b32 {l, h}, %1; mov.b32 %0, {h, h};}" : "=r"(pair) : "r"(pair));
+  else asm("{.reg .b16 l, h; mov.b32 {l, h}, %1; mov.b32 %0, {l, l};}" : "=r"(pair) : "r"(pair));
   return pair;
 }
 
@@ -82,16 +82,16 @@ INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_sh
 #define IF_WANTED(operand, instruction) "{.reg .pred p; setp.ne.b32 p, " operand ", 0; @p " instruction "}"
 
 INLINE void load_once(Vec& to, const void* from, bool wanted) {
-  asm volatile(IF_WANTED("%5", "ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];")
+  asm volatile(IF_WANTED("%5", "ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];")
                : "+r"(to.word[0]), "+r"(to.word[1]), "+r"(to.word[2]), "+r"(to.word[3])
                : "l"(from), "r"(int(wanted)));
 }
 
 template <int BYTES>
 INLINE void load_constant(u32& to, const void* from, bool wanted) {
-  if (BYTES == 1) asm volatile(IF_WANTED("%2", "ld.global.nc.u8 %0, [%1];") : "+r"(to) : "l"(from), "r"(int(wanted)));
-  if (BYTES == 2) asm volatile(IF_WANTED("%2", "ld.global.nc.u16 %0, [%1];") : "+r"(to) : "l"(from), "r"(int(wanted)));
-  if (BYTES == 4) asm volatile(IF_WANTED("%2", "ld.global.nc.u32 %0, [%1];") : "+r"(to) : "l"(from), "r"(int(wanted)));
+  if (BYTES == 1) asm volatile(IF_WANTED("%2", "ld.global.u8 %0, [%1];") : "+r"(to) : "l"(from), "r"(int(wanted)));
+  if (BYTES == 2) asm volatile(IF_WANTED("%2", "ld.global.u16 %0, [%1];") : "+r"(to) : "l"(from), "r"(int(wanted)));
+  if (BYTES == 4) asm volatile(IF_WANTED("%2", "ld.global.u32 %0, [%1];") : "+r"(to) : "l"(from), "r"(int(wanted)));
 }
 
 // Starts copying 16 bytes to shared memory, or zeros unless `valid`.

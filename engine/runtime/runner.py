@@ -56,7 +56,7 @@ class Runner:
 
     def forward(self, step: list[Work]) -> Flight:
         """Queues everything up to the logits."""
-        step.sort(key=lambda work: work.count > 1)
+        step.sort(key=lambda work: (work.count > 1, -work.start))  # the longest first, or attention ends on them alone
         counts = [work.count for work in step]
         shape = self._graphs.pad(Shape(sum(counts), len(step), counts.count(1), max(counts)))
         flight = self._embed(step, shape)

@@ -37,8 +37,9 @@ class Comparison:
         for ops in (self.ops, REFERENCE):
             history, out = self._ints([0] * PAGE_SIZE * len(batch.pages)), self._nans(tokens + 1, columns)
             ops.embed(table, batch, self._ints([3, 8]), history, out)
-            results.append(torch.cat((out.flatten().float(), history.float())))
-        self._require(torch.equal(*results), "embed", "other embeddings or ids")
+            results.append((out, history))
+        self._compare("embed", results[0][0], results[1][0])
+        self._require(torch.equal(results[0][1], results[1][1]), "embed", "other ids")
 
     def rotary(self, tokens: int, head_dim: int) -> None:
         pairs, batch = head_dim // 2, self._batch([(tokens, tokens)])

@@ -28,9 +28,12 @@ class DecodePlan(NamedTuple):
 
 def plan_decode(pairs: int, head_dim: int, sm_count: int) -> DecodePlan:
     """`pairs` counts sequences times KV heads. Lengths are unknown here, so the kernel leaves spare parts idle."""
-    warps = 512 // head_dim  # about 70 KiB of pages in flight
-    parts = max(min(2 * sm_count // pairs, ATTENTION_PARTS // pairs, 32), 1)
-    return DecodePlan(parts, warps, part_pages=2 * warps)
+    if pairs <= sm_count:
+        # Latency counts. A block holds all the pages that fit shared memory, as merging blocks costs a microsecond.
+        warps = 640 // head_dim
+        return DecodePlan(min(sm_count // pairs, 32), warps, part_pages=(3 if head_dim == 64 else 2) * warps)
+    # Bandwidth counts. Small blocks fit an SM five at a time, so one's start and end hide behind the others.
+    return DecodePlan(max(min(5 * sm_count, ATTENTION_PARTS) // pairs, 1), 256 // head_dim, part_pages=16)
 
 
 def plan_block_warps(rows: int, others: int, sm_count: int) -> int:

@@ -18,6 +18,8 @@ FUSED_TOKENS = {16: 32, 8: 64, 4: 96}
 """By bits, the most tokens that our kernel takes. It reads the weights once for every 32; going through cuBLAS
 instead costs a packed weight four more bytes, written and read back in 16 bits."""
 
+PREFETCH_BYTES = 16 << 10
+
 
 class Plan(NamedTuple):
     block_tokens: int
@@ -38,15 +40,21 @@ def ceil_div(a: int, b: int) -> int:
 @cache
 def plan(rows: int, columns: int, bits: int, tokens: int, normed: bool, sm_count: int, overlaps: bool) -> Plan:
     tiles, units = ceil_div(rows, TILE_ROWS), columns // UNIT_COLUMNS
-    # Sixteen warps take all of an SM's registers. Eight leave room for the next kernel to start loading its weights.
-    warps = 8 if overlaps and rows * columns * bits // 8 < sm_count * (96 << 10) else 16
-    blocks = min(tiles, sm_count)
+    # A few tiles more than SMs are better doubled up on some SMs than left for a second round on all.
+    blocks = tiles if 2 * tiles <= 3 * sm_count and units <= 32 else min(tiles, sm_count)
+    work, warps = ceil_div(tiles, blocks) * units, 16
+    if overlaps and work <= 32:
+        # Sixteen warps take all of an SM's registers. Fewer leave room for the next kernel to load its weights.
+        warps = 4 if work <= 16 and not normed else 8
+    elif bits == 16 and sm_count > 64 and tiles > 32 * sm_count and tokens <= 8:
+        warps = 4  # a head: with more rows open at once, a large GPU's memory gets slower
 
     def steps(shift: int) -> int:
         """A warp's units, and about two more for each tile that it finishes."""
         return ceil_div(ceil_div(tiles, blocks), warps >> shift) * (ceil_div(units, 1 << shift) + 2)
 
-    return lay_out(columns, bits, tokens, normed, blocks, warps, min(range(warps.bit_length()), key=steps), 0)
+    prefetch = PREFETCH_BYTES if overlaps and tiles > 2 * sm_count else 0
+    return lay_out(columns, bits, tokens, normed, blocks, warps, min(range(warps.bit_length()), key=steps), prefetch)
 
 
 def lay_out(
