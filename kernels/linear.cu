@@ -24,11 +24,11 @@ struct LinearArgs {
 // A warp's place in its stream of chunks: through its share of a slab, then the slabs, then its tiles.
 template <int CHUNK>
 struct Cursor {
-  int tile, slab, unit, end;
+  int part, tile, slab, unit, end;
 
   INLINE void enter_slab(const LinearArgs& a) {
     const int units = min(a.slab_units, a.matrix.columns / UNIT - slab);
-    const int share = ((units - 1) >> a.split_shift) + 1, part = warp_id() & ((1 << a.split_shift) - 1);
+    const int share = ((units - 1) >> a.split_shift) + 1;
     unit = slab + part * share;
     end = min(unit + share, slab + units);
   }
@@ -134,16 +134,18 @@ INLINE void linear(const LinearArgs& a) {
   constexpr int HALF = BITS == 4 ? 4 : 2;  // units in half a chunk; a chunk and the sums must fit 128 registers
   constexpr int PAD = BITS == 16 ? 32 : 8;   // puts the 16-byte reads of two tokens into different banks
   const Matrix& m = a.matrix;
+  // The shuffle shows the compiler that a warp never diverges. On SM87, each __syncwarp would otherwise wait for loads.
+  const int warp = __shfl_sync(WHOLE_WARP, warp_id(), 0);
   const int g = lane_id() >> 2, t = lane_id() & 3, split = 1 << a.split_shift;
   const int first_token = blockIdx.y * 8 * OCTETS, tokens = min(8 * OCTETS, a.tokens - first_token);
   const int pitch = a.slab_units * UNIT + PAD;
-  const bool leader = (warp_id() & (split - 1)) == 0, one_slab = a.slab_units * UNIT >= m.columns;
+  const bool leader = (warp & (split - 1)) == 0, one_slab = a.slab_units * UNIT >= m.columns;
 
   float* partial = reinterpret_cast<float*>(shared_memory());                   // [warps, OCTETS, 32, 4]
   u16* input = reinterpret_cast<u16*>(partial + warp_count() * OCTETS * 128);  // [tokens, pitch]
   u16* norm = input + tokens * pitch;                                           // [columns]
 
-  Cursor<2 * HALF> at{int(blockIdx.x + (warp_id() >> a.split_shift) * gridDim.x), 0};
+  Cursor<2 * HALF> at{warp & (split - 1), int(blockIdx.x + (warp >> a.split_shift) * gridDim.x), 0};
   at.enter_slab(a);
   Unit<T, BITS> halves[2][HALF] = {};
   const auto load = [&](int half, int count) {
@@ -207,7 +209,7 @@ INLINE void linear(const LinearArgs& a) {
     } while (at.slab);
 
     if (split > 1) {
-      float4* mine = reinterpret_cast<float4*>(partial) + warp_id() * OCTETS * 32 + lane_id();
+      float4* mine = reinterpret_cast<float4*>(partial) + warp * OCTETS * 32 + lane_id();
       if (round != blockIdx.x) __syncthreads();
 #pragma unroll
       for (int octet = 0; octet < OCTETS; octet++)
