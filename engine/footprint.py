@@ -210,8 +210,8 @@ def tower_tokens(vision: VisionSpec, config: EngineConfig) -> int:
 
 
 def tower_buffer_width(vision: VisionSpec) -> int:
-    """For each patch: queries, keys, values, their result and the rotated queries and keys; or the MLP's middle."""
-    return max((4 if vision.tile else 6) * vision.width, vision.padded_inner)
+    """Each patch's share holds, in turn: its levels; queries, keys, values, result, rotated pair; the MLP's middle."""
+    return max(3 * vision.frames * vision.patch**2, (4 if vision.tile else 6) * vision.width, vision.padded_inner)
 
 
 def feature_cache_bytes(spec: ModelSpec, config: EngineConfig) -> int:
@@ -246,12 +246,11 @@ def _tower_peak(spec: ModelSpec, config: EngineConfig, item: int) -> int:
     if (vision := spec.vision) is None:
         return 0
     tokens, width, inner = tower_tokens(vision, config), vision.width, vision.padded_inner
-    # Beside the buffers, each patch needs the most of: its levels, its learnt position, and a product's temporaries.
-    levels = 3 * vision.frames * vision.patch**2 * (2 + 4 + item)
-    product = 3 * width * 4  # a norm in float32
-    if "cuda" not in config.backends:
-        product = max(product, (width + max(3 * width, (1 + 2 * vision.gated) * inner)) * item)
-    passing = max(levels + 3 * width * item * bool(vision.position_side), product)
+    # Beside the buffers, each patch passes through: its bytes, a merger's rows or its learnt position, its rotation.
+    levels = 3 * vision.frames * vision.patch**2
+    passing = 3 * levels + (2 + bool(vision.position_side)) * width * item + 8 * width // vision.heads
+    if "cuda" not in config.backends:  # the reference ops allocate as they go
+        passing += max(8 * levels, 12 * width, (1 + 2 * vision.gated) * inner * item)
     patch = (width + tower_buffer_width(vision)) * item + passing
     features = 3 * (1 + len(vision.early_layers)) * spec.hidden_size * item  # as merged, in order, and still in use
     return tokens * (vision.merge**2 * patch + features) + feature_cache_bytes(spec, config) + PIXEL_CACHE_BYTES

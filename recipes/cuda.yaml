@@ -23,6 +23,6 @@ memory:
 backends: [cuda, reference]
 required_backends: [cuda]
 settings:
-  model_path: Qwen/Qwen3-0.6B
+  model_path: Qwen/Qwen3-VL-2B-Instruct
   max_running_requests: 64
   chunked_prefill_size: 2048

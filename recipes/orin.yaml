@@ -30,6 +30,8 @@ memory:
 settings:
   max_running_requests: 8
   chunked_prefill_size: 512
+  # A 1280 x 720 frame is seen whole.
+  max_pixels: 1000000
 # Bandwidths are those of the fastest power mode, with the Super configuration on a Nano.
 boards:
   orin-nano-4gb:
@@ -38,10 +40,28 @@ boards:
     system_memory: 500MiB
     sms: 4
     bandwidth_gbps: 51
-    settings: {model_path: HuggingFaceTB/SmolLM2-135M-Instruct, max_running_requests: 4, chunked_prefill_size: 256}
+    default_model_quantization: int8
+    settings:
+      model_path: HuggingFaceTB/SmolVLM-256M-Instruct
+      max_running_requests: 4
+      chunked_prefill_size: 256
+      max_pixels: 400000
   orin-nano-8gb:
-    {modules: [p3767-0003, p3767-0005], memory: 7620MiB, system_memory: 1300MiB, sms: 8, bandwidth_gbps: 102}
-  orin-nx-8gb: {modules: [p3767-0001], memory: 7620MiB, system_memory: 1300MiB, sms: 8, bandwidth_gbps: 102.4}
+    modules: [p3767-0003, p3767-0005]
+    memory: 7620MiB
+    system_memory: 1300MiB
+    sms: 8
+    bandwidth_gbps: 102
+    default_model_quantization: int4
+    settings: {max_pixels: 400000}
+  orin-nx-8gb:
+    modules: [p3767-0001]
+    memory: 7620MiB
+    system_memory: 1300MiB
+    sms: 8
+    bandwidth_gbps: 102.4
+    default_model_quantization: int4
+    settings: {max_pixels: 400000}
   orin-nx-16gb: {modules: [p3767-0000], memory: 15388MiB, system_memory: 1500MiB, sms: 8, bandwidth_gbps: 102.4}
   agx-orin-32gb:
     modules: [p3701-0000, p3701-0004]

@@ -10,6 +10,9 @@ import torch
 import transformers
 from PIL import Image, ImageDraw, ImageFont
 
+# transformers 5.17 hides this class from its top level unless torchvision is installed.
+from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+
 from engine.api import Engine
 from engine.config import EngineConfig
 from engine.text.template import BUILT_IN
@@ -55,7 +58,7 @@ class Tiny:
             config["tie_word_embeddings"] = family != "qwen2_vl"
         else:
             tile = _TOWERS[family]["image_size"]
-            self.processor = transformers.Idefics3ImageProcessorPil(
+            self.processor = Idefics3ImageProcessorPil(
                 size={"longest_edge": 3 * tile}, max_image_size={"longest_edge": tile}
             )
             text, config = _TEXT | {"model_type": "llama"}, {"image_token_id": _IDS["<image>"], "pad_token_id": None}
@@ -101,7 +104,7 @@ class Tiny:
     @torch.no_grad()
     def logprobs(self, inputs, output_ids):
         """[len(output_ids), vocabulary]"""
-        ids = torch.cat((inputs["input_ids"], torch.tensor([output_ids[:-1]])), 1)
+        ids = torch.cat((inputs["input_ids"], torch.tensor([output_ids[:-1]], dtype=torch.long)), 1)
         inputs = {key: value for key, value in inputs.items() if key != "attention_mask"} | {"input_ids": ids}
         if self.qwen:
             inputs["mm_token_type_ids"] = (ids == _IDS["<|image_pad|>"]) + 2 * (ids == _IDS["<|video_pad|>"])

@@ -54,6 +54,8 @@ def _fitting_changes(plan: Plan) -> list[dict[str, Any]]:
         changes.append({"mem_fraction_static": min(share, 1.0)})
     if plan.config.dtype == "float32":
         changes.append({"dtype": "bfloat16"})
+    if plan.spec.vision:
+        changes.append({"max_pixels": 400_000})
     changes += [SMALL_STEPS, {"quantization": "int8"}, {"quantization": "int4"}]
 
     def fits(change: dict[str, Any]) -> bool:

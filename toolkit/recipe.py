@@ -8,6 +8,7 @@ import yaml
 from packaging.requirements import Requirement
 from pydantic import AfterValidator, Field, field_validator
 
+from engine.config import Quantization
 from toolkit.paths import data_root
 from toolkit.schema import Size, Strict, UsageError, nearest, validate
 from toolkit.settings import Settings
@@ -91,6 +92,8 @@ class Board(Configured):
     """What `plan --board` assumes to be in use already."""
     sms: int = Field(gt=0)
     bandwidth_gbps: float = Field(gt=0)
+    default_model_quantization: Quantization | None = None
+    """What makes the default model fit. A model that the user names is left as it is."""
 
 
 class Recipe(Configured):

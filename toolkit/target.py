@@ -59,7 +59,10 @@ def choose_target(asked: Settings, machine: Machine | None = None, for_driver: b
     detected = _detect_board(recipe, machine)
     board = asked.board or detected
     layers = [recipe.boards[board].settings] if board else []
-    settings = asked.over(*layers, recipe.settings)
+    layers.append(recipe.settings)
+    if board and not asked.model_path and (quantization := recipe.boards[board].default_model_quantization):
+        layers.append(Settings(quantization=quantization))
+    settings = asked.over(*layers)
     return Target(machine, _prefer(recipe, settings.attention_backend), reason, board, board == detected, settings)
 
 

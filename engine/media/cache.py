@@ -40,6 +40,10 @@ class Cache(Generic[T]):
             while self.nbytes > self.capacity:
                 self.nbytes -= self._entries.popitem(last=False)[1].nbytes + ENTRY_BYTES
 
+    def values(self) -> list[T]:
+        with self._lock:
+            return list(self._entries.values())
+
     def clear(self) -> None:
         with self._lock:
             self._entries.clear()

@@ -16,6 +16,7 @@ from PIL import Image
 
 from engine.errors import OutpostError
 from engine.media.pictures import Picture, Size
+from engine.media.resize import resize
 from engine.media.video import Video
 from engine.models.spec import read_json
 from engine.models.vision import VisionSpec
@@ -79,7 +80,7 @@ class Grid:
         size = self._fit(picture.size, least, min(most, max_pixels))
 
         def cut() -> list[Pixels]:
-            return [np.asarray(picture.decode(max(size)).resize(size, self._resample))[None]]
+            return [np.asarray(resize(picture.decode(max(size)), size, self._resample))[None]]
 
         return Plan(size, 1, self._tokens(size), "{0}", cut)
 
@@ -150,10 +151,10 @@ class Tiles:
         places = [(row, column) for row in range(rows) for column in range(columns)] if split else []
 
         def cut() -> list[Pixels]:
-            image = picture.decode(longest).resize(scaled, self._resample).resize(size, self._resample)
+            image = resize(resize(picture.decode(longest), scaled, self._resample), size, self._resample)
             pixels = np.asarray(image)[None]
             tiles = [pixels[:, row * tile :, column * tile :][:, :tile, :tile] for row, column in places]
-            return [*tiles, np.asarray(image.resize((tile, tile), self._resample))[None]]
+            return [*tiles, np.asarray(resize(image, (tile, tile), self._resample))[None]]
 
         labels = (
             f"{self._MARK}<row_{row + 1}_col_{column + 1}>{{0}}" + "\n" * (column + 1 == columns)
@@ -201,7 +202,7 @@ def _spread(frames: int, count: int) -> list[int]:
 
 
 def _resized(video: Video, indices: Sequence[int], size: Size, resample: int) -> Iterator[Pixels]:
-    return (np.asarray(frame.resize(size, resample)) for frame in video.decode(indices))
+    return (np.asarray(resize(frame, size, resample)) for frame in video.decode(indices))
 
 
 def _spell(number: int) -> str:

@@ -109,7 +109,7 @@ class ModelSource:
 def licence(folder: Path) -> str:
     """As the header of the model's card states it."""
     card = folder / "README.md"
-    header = card.read_text("utf-8-sig", "replace").partition("\n---")[0] if card.exists() else ""
+    header = card.read_text("utf-8-sig", "replace").lstrip().partition("\n---")[0] if card.exists() else ""
     stated = dict(re.findall(r"""^(license(?:_name)?):[\s-]*["']?([\w .-]+)""", header, re.MULTILINE))
     return str(stated.get("license_name") or stated.get("license") or "not stated")
 

@@ -84,8 +84,9 @@ class Tower:
         cells = pixels[:, :, : rows * spec.cell, : columns * spec.cell]
         cells = cells.reshape(count, frames, rows, merge, side, columns, merge, side, 3)
         cells = cells.permute(0, 2, 5, 3, 6, 8, 1, 4, 7).flatten(1, 2)  # [pictures, tokens, *patches, 3, frames, y, x]
-        levels = torch.addcmul(self._offset, cells[:, order], self._gain).to(self._hidden.dtype)
-        patches = levels.expand(*levels.shape[:-3], spec.frames, side, side).reshape(-1, weights.patches.shape[1])
+        cells = cells[:, order].expand(*cells.shape[:-3], spec.frames, side, side)
+        levels = torch.addcmul(self._offset, cells, self._gain, out=self._buffer[: cells.numel()].view(cells.shape))
+        patches = levels.view(-1, weights.patches.shape[1])
         hidden = torch.mm(patches, weights.patches.T, out=self._hidden[: len(patches)])
         if weights.patch_bias is not None:
             hidden += weights.patch_bias
@@ -154,8 +155,11 @@ def _windows(rows: int, columns: int, side: int) -> tuple[NDArray[np.int64], NDA
 
 
 def _normalise(x: Tensor, norm: Norm | LayerNorm) -> Tensor:
-    if isinstance(norm, Norm):
-        return F.rms_norm(x, x.shape[1:], norm.weight, norm.eps)
+    if isinstance(norm, Norm):  # older releases' F.rms_norm makes several copies in float32
+        lengths = torch.linalg.vector_norm(x, dim=1, keepdim=True, dtype=torch.float32)
+        return torch.mul(x, (lengths.square() / x.shape[1] + norm.eps).rsqrt(), out=torch.empty_like(x)).mul_(
+            norm.weight
+        )
     return F.layer_norm(x, x.shape[1:], norm.weight, norm.bias, norm.eps)
 
 

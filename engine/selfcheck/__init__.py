@@ -16,6 +16,7 @@ from engine.runtime.core import Core
 from engine.runtime.device import use_device
 from engine.scheduling.request import Output, Request, SamplingParams
 from engine.selfcheck.ops import Comparison
+from engine.selfcheck.picture import check_picture
 
 MODEL = {
     "model_type": "qwen3",
@@ -36,7 +37,7 @@ def run(config: EngineConfig) -> list[str]:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(MODEL))
         config = replace(config, model_path=folder, load_format="dummy", quantization="none", **SIZES)  # type: ignore[arg-type]
-        return [*_check_ops(replace(config, quantization="int4")), _check_model(config)]
+        return [*_check_ops(replace(config, quantization="int4")), _check_model(config), check_picture(config, MODEL)]
 
 
 def _check_ops(config: EngineConfig) -> list[str]:

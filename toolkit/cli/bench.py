@@ -28,6 +28,15 @@ LABELS = {
     "first_token_2048_ms": "first token after 2,048, ms",
     "offline_tokens_per_second": "offline, tokens/s",
     "baseline_tokens_per_second": "transformers' decode, tokens/s",
+    "picture_first_token_ms": "first token after a 1280 x 720 JPEG, ms",
+    "picture_reading_ms": "  decoding and resizing, ms",
+    "picture_engine_ms": "  tower and prefill, ms",
+    "second_question_ms": "first token of a second question, ms",
+    "picture_decode_tokens_per_second": "decode after the picture, tokens/s",
+    "same_length_decode_tokens_per_second": "decode after as much text, tokens/s",
+    "picture_tflops": "tower and prefill, TFLOP/s",
+    "cublas_tflops": "cuBLAS alone, TFLOP/s",
+    "baseline_picture_first_token_ms": "transformers' first token after the JPEG, ms",
 }
 
 
@@ -37,6 +46,7 @@ def bench(
     batch: Annotated[int, typer.Option(min=1, help="Also decode this many requests at once.")] = 1,
     offline: Annotated[bool, typer.Option("--offline", help="Also run 256 requests of mixed lengths.")] = False,
     baseline: Annotated[bool, typer.Option("--baseline", help="Also time transformers.")] = False,
+    only_pictures: Annotated[bool, typer.Option("--only-pictures", help="Leave out the timings of text.")] = False,
     runs: Annotated[int, typer.Option(min=1, help="Report the median of this many runs.")] = 5,
     url: Annotated[str | None, typer.Option(help="Load this OpenAI-compatible server instead.")] = None,
     requests: Annotated[int, typer.Option(min=1, help="With --url: how many to send.")] = 32,
@@ -47,8 +57,11 @@ def bench(
 ) -> None:
     """Measure start-up, decoding and the time to the first token; or a server's latency under load."""
     if url:
-        if offline or baseline or batch > 1:
-            raise UsageError("--batch, --offline and --baseline need the model here.", "With --url, use --concurrency.")
+        if offline or baseline or batch > 1 or only_pictures:
+            raise UsageError(
+                "--batch, --offline, --baseline and --only-pictures need the model here.",
+                "With --url, use --concurrency.",
+            )
         client = Client(url, settings.api_key)
         _show_load(
             load_server(client, settings.model_path, requests, concurrency, input_tokens, output_tokens), as_json
@@ -56,7 +69,10 @@ def bench(
         return
     began = time.perf_counter()
     target = runnable(choose_target(settings.over(Settings(skip_tokenizer_init=True))))
-    with start(plan_model(target)) as engine:
+    plan = plan_model(target)
+    if only_pictures and not plan.spec.vision:
+        raise UsageError(f"{plan.config.served_model_name} takes no pictures.", "Leave --only-pictures out.")
+    with start(plan) as engine:
         config, prompts = engine.config, Prompts(engine.core.spec.vocab_size)
         engine.generate(input_ids=prompts(1), sampling_params=greedy(1))
         report: dict[str, Any] = {
@@ -66,14 +82,25 @@ def bench(
             "quantization": config.quantization,
             "start_seconds": time.perf_counter() - began,
         }
-        report |= _measure(engine, prompts, batch, offline, runs)
+        scene = None
+        if not only_pictures:
+            report |= _measure(engine, prompts, batch, offline, runs)
+        if engine.core.spec.vision:
+            from toolkit.bench import pictures
+
+            log.info("Timing pictures.")
+            figures, scene = pictures.measure(engine, prompts, runs)
+            report |= figures
     if baseline:
         from toolkit.bench.baseline import Baseline
 
         log.info("Timing transformers.")
         theirs = Baseline(config)
-        report["baseline"] = theirs.method
-        report["baseline_tokens_per_second"] = typical(partial(theirs.decode_rate, prompts), runs)
+        if scene:
+            report["baseline_picture_first_token_ms"] = typical(partial(theirs.picture_first_token_ms, scene), runs)
+        if not only_pictures:
+            report["baseline"] = theirs.method
+            report["baseline_tokens_per_second"] = typical(partial(theirs.decode_rate, prompts), runs)
     if as_json:
         print_json(report)
     else:

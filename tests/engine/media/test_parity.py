@@ -2,16 +2,21 @@
 
 import json
 import shutil
+from fractions import Fraction
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
+import transformers
+from packaging.version import Version
 from safetensors.torch import load_file, save_file
 
 from engine.api import Engine
 from engine.config import EngineConfig
 from engine.footprint import footprint
-from tests.vision import FAMILIES, ask, encoded, film, picture, scores
+from tests.quantized import write_awq, write_fp8
+from tests.vision import FAMILIES, Tiny, ask, encoded, film, picture, scores
 
 WIDE, TALL = picture(300, 170), picture(90, 150, seed=1)
 
@@ -63,20 +68,30 @@ def test_chunks_end_inside_a_picture(model, chunk):
 
 def test_video(model, engine):
     side = engine.core.spec.vision.tile or 2 * engine.core.spec.vision.cell
-    frames = [picture(side * (1 + model.qwen), side, seed) for seed in range(21)]
-    result = ask(engine, f"Film: {model.video}What happens?", videos=film(frames, rate=5))
+    frames = [picture(side * (1 + 3 * model.qwen), side, seed) for seed in range(20)]
+    text = f"Film: {model.video}What happens?"
+    result = ask(engine, text, videos=film(frames, rate=5))
     if model.qwen:
-        sampled = [0, 3, 6, 9, 11, 14, 17, 20]
-        text, seconds = f"Film: {model.video}What happens?", [index / 5 for index in sampled]
-        inputs = model.inputs(text, frames=[frames[index] for index in sampled], seconds=seconds)
-        inputs |= {"second_per_grid_ts": torch.tensor([4.2 / 4])} if model.family == "qwen2_5_vl" else {}
+        sampled = [0, 3, 5, 8, 11, 14, 16, 19]
+        inputs = model.inputs(text, frames=[frames[i] for i in sampled], seconds=[i / 5 for i in sampled])
     else:
-        sampled = [0, 7, 13, 20]
+        sampled = [0, 6, 13, 19]
         text = "Film: You are provided the following series of four frames from a 0:00:04 [H:MM:SS] video.\n"
         text += "".join(f"\nFrame from 00:0{index // 5}:<image>" for index in sampled) + "\n\nWhat happens?"
         inputs = model.inputs(text, frames=[frames[index] for index in sampled])
     model.assert_matches(result, inputs)
     assert result["meta_info"]["media"][0]["frames"] == len(sampled)
+
+
+@pytest.mark.skipif(
+    Version(transformers.__version__) < Version("5.27"),
+    reason="5.17 rounds a pair's seconds down, and lets the text that follows overlap the video's time positions",
+)
+def test_a_video_that_is_longer_than_wide_in_uneven_seconds(qwen):
+    frames, text = [picture(56, 56, seed) for seed in range(6)], qwen.video + "What happens?"
+    inputs = qwen.inputs(text, frames=frames) | {"second_per_grid_ts": torch.tensor([2 / 0.75])}
+    with qwen.start() as engine:
+        qwen.assert_matches(ask(engine, text, videos=film(frames, Fraction(3, 4))), inputs)
 
 
 def test_token_ids_with_placeholders_single_or_expanded(model, engine):
@@ -113,3 +128,14 @@ def test_old_and_new_checkpoints_are_one_model(qwen, tmp_path, caplog):
     with Engine(EngineConfig(str(tmp_path))) as engine:
         qwen.assert_matches(ask(engine, qwen.image, TALL), qwen.inputs(qwen.image, [TALL]))
     assert not caplog.records  # every tensor was used
+
+
+@pytest.mark.parametrize(("write", "tolerance"), [(partial(write_awq, kept=["visual"]), 1e-3), (write_fp8, 0.15)])
+def test_quantised_checkpoints(tmp_path, write, tolerance, caplog):
+    """AWQ spares the tower, as published files do. The FP8 one has the tower's MLP, which is then padded."""
+    model = Tiny(tmp_path, "qwen2_5_vl")
+    write(tmp_path, model.model)
+    with model.start() as engine:
+        model.assert_matches(ask(engine, model.image, TALL), model.inputs(model.image, [TALL]), tolerance)
+        assert engine.core.weights_bytes <= footprint(engine.core.spec, engine.config).weights
+    assert not caplog.records

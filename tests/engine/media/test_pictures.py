@@ -16,6 +16,7 @@ from engine.errors import RequestError
 from engine.media import video
 from engine.media.layouts import Grid, Tiles
 from engine.media.pictures import Picture
+from engine.media.resize import resize
 from engine.media.video import Video
 from engine.models.spec import read_spec
 from tests.vision import encoded, film, picture
@@ -123,6 +124,13 @@ def test_a_huge_jpeg_is_decoded_small():
     small = huge.decode(700)
     assert (huge.size, small.size) == ((6000, 4000), (1500, 1000))
     assert_alike(small.resize(RGB.size, Image.Resampling.BOX), RGB, tolerance=3)
+
+
+@pytest.mark.parametrize("size", [(644, 364), (640, 400), (630, 100), (320, 180), (1, 360), (640, 360), (3, 900)])
+@pytest.mark.parametrize("resample", [Image.Resampling.BICUBIC, Image.Resampling.LANCZOS])
+def test_resizing_in_bands_gives_pillows_bits(size, resample):
+    noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (360, 640, 3), np.uint8))
+    assert_alike(resize(noise, size, resample), noise.resize(size, resample))
 
 
 def sizes(count):

@@ -143,7 +143,7 @@ def test_caches_level_off(qwen, monkeypatch):
         images = [picture(56, 56, seed) for seed in range(100)]
         engine.generate([qwen.image] * 100, {"max_new_tokens": 1}, image_data=images)
         for cache in (engine.intake.reader.cache, engine.core.encoder.cache):
-            held = sum(entry.nbytes for entry in cache._entries.values())
+            held = sum(entry.nbytes for entry in cache.values())
             assert cache.capacity / 2 < held <= cache.capacity
 
 

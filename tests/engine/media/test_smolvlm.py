@@ -1,5 +1,8 @@
 """Real weights read a sign, through the `openai` client."""
 
+import json
+from pathlib import Path
+
 import pytest
 import torch
 import transformers
@@ -8,7 +11,7 @@ from engine.api import Engine
 from engine.config import EngineConfig
 from tests.conftest import model_folder
 from tests.serving import running
-from tests.vision import SMOLVLM, data_url, sign
+from tests.vision import SMOLVLM, Idefics3ImageProcessorPil, data_url, sign
 
 QUESTION = {"type": "text", "text": "What does the sign say?"}
 TWO_TILES = 2 * 512 * 512
@@ -25,7 +28,9 @@ def read_sign(word, **settings):
 
 def assert_is_transformers(reply, word, device):
     folder = model_folder(SMOLVLM)
-    processor = transformers.AutoProcessor.from_pretrained(folder, backend="pil")
+    parts = Idefics3ImageProcessorPil.from_pretrained(folder), transformers.AutoTokenizer.from_pretrained(folder)
+    template = json.loads(Path(folder, "chat_template.json").read_text())["chat_template"]
+    processor = transformers.Idefics3Processor(*parts, image_seq_len=64, chat_template=template)
     model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32).to(device)
     messages = [{"role": "user", "content": [{"type": "image"}, QUESTION]}]
     text = processor.apply_chat_template(messages, add_generation_prompt=True)

@@ -1,0 +1,125 @@
+"""Times questions about a camera's picture. Every round has a new one, so nothing is found in a cache."""
+
+import base64
+import io
+import time
+from dataclasses import dataclass
+from statistics import median
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from PIL import Image
+
+from engine.config import EngineConfig
+from engine.models.spec import ModelSpec
+from engine.runtime.device import use_device
+from toolkit.bench.offline import OUTPUT_TOKENS, Prompts, greedy, typical
+
+if TYPE_CHECKING:
+    from engine.api import Engine
+
+SIZE = (1280, 720)
+LEAD_TOKENS = 16
+QUESTION_TOKENS = 16
+
+
+def snapshot(seed: int) -> bytes:
+    """A JPEG with about a photograph's detail."""
+    rng = np.random.default_rng(seed)
+    shapes = Image.fromarray(rng.integers(16, 240, (45, 80, 3), np.uint8)).resize(SIZE, Image.Resampling.BICUBIC)
+    grainy = np.asarray(shapes) + rng.integers(-6, 7, (*SIZE[::-1], 1), np.int16)
+    Image.fromarray(grainy.clip(0, 255).astype(np.uint8)).save(file := io.BytesIO(), "JPEG", quality=85)
+    return file.getvalue()
+
+
+@dataclass(frozen=True)
+class Scene:
+    """What another engine needs in order to do the same work."""
+
+    prompt: list[int]
+    seen_size: tuple[int, int]
+
+
+def measure(engine: "Engine", prompts: Prompts, runs: int) -> tuple[dict[str, float], Scene]:
+    spec, reader = engine.core.spec, engine.intake.reader
+    assert spec.vision and reader
+    (item,) = reader.read([snapshot(0)], [], None, "input_ids")
+    placeholders = (spec.vision.image_token, spec.vision.video_token)
+
+    def text(length: int) -> list[int]:
+        return [0 if token in placeholders else token for token in prompts(length)]
+
+    def first_token_ms(prompt: list[int], url: str) -> float:
+        began = time.perf_counter()
+        engine.generate(input_ids=prompt, image_data=url, sampling_params=greedy(1))
+        return 1000 * (time.perf_counter() - began)
+
+    rounds = []
+    for seed in range(1, runs + 2):
+        url = "data:image/jpeg;base64," + base64.b64encode(snapshot(seed)).decode()
+        shown = text(LEAD_TOKENS) + [spec.vision.image_token] * item.tokens
+        began = time.perf_counter()
+        reader.read([url], [], None, "input_ids")
+        reading_ms = 1000 * (time.perf_counter() - began)
+        reader.cache.clear()
+        first_ms = first_token_ms(shown + text(QUESTION_TOKENS), url)
+        rounds.append(
+            {
+                "picture_first_token_ms": first_ms,
+                "picture_reading_ms": reading_ms,
+                "picture_engine_ms": first_ms - reading_ms,
+                "second_question_ms": first_token_ms(shown + text(QUESTION_TOKENS), url),
+                "picture_decode_tokens_per_second": _decode_rate(engine, shown + text(QUESTION_TOKENS), url),
+                "same_length_decode_tokens_per_second": _decode_rate(engine, text(len(shown) + QUESTION_TOKENS)),
+            }
+        )
+    scene = Scene(shown + text(QUESTION_TOKENS), item.seen_size)
+    figures = {key: median(each[key] for each in rounds[1:]) for key in rounds[0]}
+    work = operations(spec, len(item.pieces), item.pieces[0].shape[1:3], len(scene.prompt))
+    figures["picture_tflops"] = work / figures["picture_engine_ms"] / 1e9
+    if engine.config.device == "cuda":
+        figures["cublas_tflops"] = _cublas_tflops(engine.config, runs)
+    return {"picture_tokens": item.tokens, **figures}, scene
+
+
+def operations(spec: ModelSpec, pieces: int, shape: tuple[int, ...], prompt_tokens: int) -> float:
+    """The multiplications and additions that the tower and the prefill cannot do without. Padding is not counted."""
+    tower = spec.vision
+    assert tower
+    rows, columns = (side // tower.cell for side in shape)
+    merged, side = tower.width * tower.merge**2, tower.window or max(rows, columns)
+    block = tower.width * (4 * tower.width + (2 + tower.gated) * tower.inner)
+    mergers = (1 + len(tower.early_layers)) * merged * (spec.hidden_size + (len(tower.names.merger) - 2) * merged)
+    products = rows * columns * (tower.merge**2 * tower.depth * block + mergers)
+
+    def pairs_along(tokens: int) -> int:
+        return tokens // side * side**2 + (tokens % side) ** 2
+
+    full = len(tower.full_layers)
+    pairs = full * (rows * columns) ** 2 + (tower.depth - full) * pairs_along(rows) * pairs_along(columns)
+    attended = spec.heads * spec.head_dim
+    layer = spec.hidden_size * (spec.qkv_size + attended + 3 * spec.intermediate_size) + prompt_tokens * attended
+    return 2.0 * (pieces * (products + 2 * pairs * tower.merge**4 * tower.width) + spec.layers * prompt_tokens * layer)
+
+
+def _decode_rate(engine: "Engine", prompt: list[int], url: str | None = None) -> float:
+    params = greedy(min(OUTPUT_TOKENS, engine.config.max_request_tokens - len(prompt)))
+    events = engine.generate(input_ids=prompt, image_data=url, sampling_params=params, stream=True)
+    seen = [(time.perf_counter(), int(event["meta_info"]["completion_tokens"])) for event in events]
+    return (seen[-1][1] - seen[0][1]) / max(seen[-1][0] - seen[0][0], 1e-9)
+
+
+def _cublas_tflops(config: EngineConfig, runs: int, side: int = 4096, products: int = 10) -> float:
+    """On as many multiprocessors as the engine has."""
+    with use_device(config):
+        a, b, out = torch.randn(3, side, side, dtype=getattr(torch, config.dtype), device="cuda")
+
+        def rate() -> float:
+            began = time.perf_counter()
+            for _ in range(products):
+                torch.mm(a, b.T, out=out)
+            torch.cuda.current_stream().synchronize()
+            return 2 * side**3 * products / (time.perf_counter() - began) / 1e12
+
+        return typical(rate, runs)
