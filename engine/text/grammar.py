@@ -1,12 +1,16 @@
 """Structured output: llguidance turns a schema, regex or grammar into a mask of the tokens that may come next."""
 
 import json
+import subprocess
+import sys
+import threading
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Literal
 
 from engine.errors import RequestError
-from engine.text import reasoning
+from engine.text import grammar_trial, reasoning
 from engine.text.tokenizer import Tokenizer
 from engine.text.tools import ToolFormat
 
@@ -14,6 +18,10 @@ MAX_GRAMMAR_CHARACTERS = 128 * 1024
 
 # Given free rein over white space, small models spend their whole reply on it.
 _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+# Otherwise every mask begins by spelling out all the text that must follow, and a{200000} stalls each step.
+_NO_FORCING = '\n%llguidance {"no_forcing": true}'
+_HARMLESS_CHARACTERS = 4096
+"""A grammar this short cannot nest deeply enough to need a trial."""
 
 
 @dataclass(frozen=True)
@@ -103,6 +111,7 @@ class Compiler:
         self._vocabulary = llguidance.LLTokenizer(
             tokenizer.backend.to_str(), max(vocab_size, tokenizer.backend.get_vocab_size()), sorted(end_tokens)
         )
+        self._one_trial = threading.Lock()
         tags = [tag for name in (reasoning.OPEN, reasoning.CLOSE) if (tag := tokenizer.token_id(name)) is not None]
         self.thought_tags = tags if len(tags) == 2 else []
         allowed = (1 << vocab_size) - 1 - sum(1 << token for token in end_tokens)
@@ -114,6 +123,13 @@ class Compiler:
         limits = llguidance.LLParserLimits(verbose_errors=False)
         try:
             source = llguidance.grammar_from(grammar.kind, grammar.text)
+            if grammar.kind == "regex":
+                source = json.loads(source)["grammars"][0]["lark_grammar"]
+            source += _NO_FORCING
+            if len(source) > _HARMLESS_CHARACTERS:
+                with self._one_trial:
+                    if not _survives_trial(source):
+                        raise ValueError("it is too deep or too complex. Simplify it.")
             matcher = llguidance.LLMatcher(self._vocabulary, source, log_level=0, limits=limits)
             matcher.compute_bitmask()  # Some faults show only now.
             error = matcher.get_error()
@@ -122,3 +138,11 @@ class Compiler:
         if error:
             raise RequestError(f"{grammar.field} cannot be compiled: {error.strip()[:500]}", grammar.field)
         return [Matcher(matcher.deep_copy(), self, grammar) for _ in range(copies)]
+
+
+@lru_cache(maxsize=32)
+def _survives_trial(source: str) -> bool:
+    trial = subprocess.run([sys.executable, grammar_trial.__file__], input=source.encode(), capture_output=True)
+    if trial.returncode > 0:
+        raise RuntimeError(f"The trial of a grammar did not run: {trial.stderr.decode(errors='replace')}")
+    return trial.returncode == 0

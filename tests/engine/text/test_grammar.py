@@ -73,6 +73,9 @@ def test_grammars_share_a_batch_with_free_text(chatter):
         {"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}},
         {"json_schema": {"type": "string", "x-guidance": {"lenient": True}, "not": {"const": "a"}}},
         {"json_schema": {"const": "a" * 200_000}},
+        {"json_schema": {"$ref": "#/$defs/0", "$defs": {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(3700)}}},
+        {"ebnf": "start: r0\n" + "".join(f"r{i}: r{i + 1}\n" for i in range(9000)) + 'r9000: "a"'},
+        {"regex": "a?" * 60_000},
         {"regex": "(a"},
         {"ebnf": "root ::= missing"},
         {"ebnf": "root ::= " + "(" * 5000},
@@ -84,6 +87,12 @@ def test_what_cannot_be_enforced_is_refused(chatter, settings):
     with pytest.raises(RequestError) as raised:
         chatter.generate("Say", settings)
     assert (raised.value.status, raised.value.field) == (400, list(settings)[-1])
+
+
+def test_long_grammars_and_endless_literals_are_followed(chatter):
+    names = [f"name number {index}" for index in range(1000)]
+    assert json.loads(chatter.generate("Say", {"json_schema": {"enum": names}})["text"]) in names
+    assert set(chatter.generate("Say", {"regex": "((a{1000}){1000}){1000}", "max_new_tokens": 4})["text"]) == {"a"}
 
 
 @pytest.fixture(scope="module")
