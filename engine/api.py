@@ -7,6 +7,7 @@ from contextlib import aclosing, closing
 from typing import Any
 
 from engine.config import EngineConfig
+from engine.frontend.bounds import Bounds
 from engine.frontend.dispatch import Dispatcher
 from engine.frontend.intake import Intake
 from engine.frontend.job import Job
@@ -70,9 +71,11 @@ class Engine:
             pass
         return call.whole(job.replies)
 
-    async def submit(self, queries: Sequence[Query]) -> Job:
+    async def submit(self, queries: Sequence[Query], bounded: bool = False) -> Job:
+        """`bounded` is for callers that the program does not trust with its memory."""
         threads = self._media_threads if any(query.images or query.videos for query in queries) else None
-        return self.dispatcher.start(await asyncio.get_running_loop().run_in_executor(threads, self._prepare, queries))
+        prepare = self._prepare_within_bounds if bounded else self._prepare
+        return self.dispatcher.start(await asyncio.get_running_loop().run_in_executor(threads, prepare, queries))
 
     def flush_cache(self) -> bool:
         """Forgets every cached prefix and picture. Returns False, and does nothing, while requests are under way."""
@@ -100,6 +103,13 @@ class Engine:
 
     def _prepare(self, queries: Sequence[Query]) -> list[Reply]:
         return [reply for query in queries for reply in self.intake.prepare(query)]
+
+    def _prepare_within_bounds(self, queries: Sequence[Query]) -> list[Reply]:
+        bounds, replies = Bounds(self.dispatcher), []
+        for query in queries:
+            bounds.add(choices := self.intake.prepare(query))
+            replies += choices
+        return replies
 
 
 def _events(call: Generation, job: Job) -> Iterator[Result]:

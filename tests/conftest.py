@@ -72,3 +72,20 @@ def server(shared_server):
 @pytest.fixture
 def chatter(server):
     return server.engine
+
+
+@pytest.fixture(scope="session")
+def seeing_folder(tmp_path_factory):
+    """A small random Qwen2.5-VL."""
+    from tests.vision import Tiny
+
+    return Tiny(tmp_path_factory.mktemp("seeing"), "qwen2_5_vl").folder
+
+
+@pytest.fixture(scope="session")
+def seeing_server(seeing_folder):
+    from engine.api import Engine, EngineConfig
+    from tests.serving import running
+
+    with Engine(EngineConfig(seeing_folder, max_pixels=200_000)) as engine, running(engine) as server:
+        yield server

@@ -55,7 +55,7 @@ class Running:
 
 @contextmanager
 def running(engine, **settings):
-    config = ServerConfig(port=0, **settings)
+    config = ServerConfig(**{"port": 0} | settings)
     server = Server(engine, config)
     with bind(config) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"

@@ -62,6 +62,10 @@ class Dispatcher:
         with self._lock:
             return self._ended_tokens + sum(reply.delivered for reply in self._live)
 
+    def replies(self) -> list[Reply]:
+        with self._lock:
+            return list(self._live)
+
     def replaceable(self, key: str | None) -> int:
         """How many waiting requests a new one with this stream key would supersede."""
         with self._lock:

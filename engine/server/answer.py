@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import time
 from collections.abc import Iterable, Sequence
 from contextlib import aclosing
 from typing import Any, Protocol
@@ -24,6 +25,7 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
+_COSTLY_SECONDS = 0.002
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
@@ -51,7 +53,7 @@ class Answer(Response):
             left = asyncio.ensure_future(receive())
             try:
                 # A thread cannot be cancelled, so the request keeps its place while it is prepared, wanted or not.
-                job = await self._service.engine.submit(self._call.queries)
+                job = await self._service.engine.submit(self._call.queries, bounded=True)
                 left.add_done_callback(lambda _: job.abort())
                 if self._call.queries[0].stream:
                     return await self._stream(job, send)
@@ -64,8 +66,14 @@ class Answer(Response):
 
     async def _stream(self, job: Job, send: Send) -> None:
         async def write(events: Iterable[Any]) -> None:
-            if body := "".join(f"data: {_encode(event)}\n\n" for event in events):
+            began = time.thread_time()
+            body = "".join(f"data: {_encode(event)}\n\n" for event in events)
+            cost = time.thread_time() - began
+            if body:
                 await send({"type": "http.response.body", "body": body.encode(), "more_body": True})
+            # Cumulative events grow with the reply. Resting lets tokens gather, and leaves the GIL to the engine.
+            if cost > _COSTLY_SECONDS:
+                await asyncio.sleep(4 * cost)
 
         started = False
         try:

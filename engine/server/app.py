@@ -19,12 +19,15 @@ def create_app(service: Service) -> FastAPI:
     app.state.service = service
     app.include_router(router)
     app.add_api_route("/", page, include_in_schema=False)
-    app.add_middleware(Guard, config=service.config)
+
+    def respond(error: RequestError) -> Response:
+        service.metrics.refused.labels(error.status).inc()
+        return error_response(error)
+
+    app.add_middleware(Guard, config=service.config, refuse=respond)
 
     async def refuse(request: Request, raised: Exception) -> Response:
-        error = _translate(raised)
-        service.metrics.refused.labels(error.status).inc()
-        response = error_response(error)
+        response = respond(_translate(raised))
         if isinstance(raised, HTTPException):
             response.headers.update(raised.headers or {})
         return response

@@ -49,10 +49,14 @@ def bind(config: ServerConfig) -> socket.socket:
         # asyncio turns off Nagle's delay only on a socket that names TCP as its protocol.
         listener = socket.socket(family, kind, protocol)
         try:
-            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             if hasattr(socket, "TCP_USER_TIMEOUT"):  # Connections inherit it: a reader that never reads is cut off.
                 listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNRESPONSIVE_PEER_MILLISECONDS)
-            listener.bind(address)
+            try:
+                listener.bind(address)
+            except OSError:
+                # The last run's connections may linger. Set at once, this would let two loading servers share a port.
+                listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                listener.bind(address)
         except OSError:
             listener.close()
             raise

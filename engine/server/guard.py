@@ -14,7 +14,6 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from engine.errors import RequestError
 from engine.server.config import ServerConfig
-from engine.server.errors import error_response
 
 MAX_JSON_VALUES = 2_000_000
 """A parsed value takes many times the bytes that spell it."""
@@ -26,8 +25,8 @@ _OPEN_PATHS = ("/health", "/ready", "/liveness", "/metrics")
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, config: ServerConfig) -> None:
-        self._app = app
+    def __init__(self, app: ASGIApp, config: ServerConfig, refuse: Callable[[RequestError], Response]) -> None:
+        self._app, self._refuse = app, refuse
         self._limit = config.max_body_bytes
         self._key = hashlib.sha256(config.api_key.encode()).digest() if config.api_key else None
         self._held = 0
@@ -45,9 +44,9 @@ class Guard:
                     return
             except asyncio.TimeoutError:
                 late = RequestError(f"The body did not arrive within {BODY_SECONDS:g} s.", status=408)
-                return await error_response(late)(scope, receive, send)
+                return await self._refuse(late)(scope, receive, send)
             except RequestError as error:
-                return await error_response(error)(scope, receive, send)
+                return await self._refuse(error)(scope, receive, send)
             unread: list[Message] = [{"type": "http.request", "body": body}]
 
             async def replay() -> Message:

@@ -41,6 +41,14 @@ class OpenAIBody(CommonSampling, Handling):
         *Sampling.unsupported,
         *("lora_path", "session_params", "return_hidden_states", "return_routed_experts", "custom_logit_processor"),
         *("cache_salt", "extra_key", "suffix", "audio", "functions", "function_call", "web_search_options"),
+        *(
+            "mm_processor_kwargs",
+            "structured_outputs",
+            "guided_json",
+            "guided_regex",
+            "guided_choice",
+            "guided_grammar",
+        ),
     )
 
     model: str = ""

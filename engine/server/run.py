@@ -49,6 +49,7 @@ class Server(uvicorn.Server):
         host, port = listener.getsockname()[:2]
         if not (self.service.config.api_key or ipaddress.ip_address(host).is_loopback):
             log.warning("Anyone who can reach %s may use this server. Set --api-key or TOOLKIT_API_KEY.", host)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # So that our connections never block a restart.
         listener.listen(self.config.backlog)
         name = self.service.engine.config.served_model_name
         log.info("Serving %s at http://%s:%d", name, f"[{host}]" if ":" in host else host, port)

@@ -55,6 +55,8 @@ def still_serves(server):
         ("/v1/completions", {"prompt": None}, "prompt"),
         ("/v1/completions", {"best_of": 2}, "best_of"),
         ("/v1/completions", {"suffix": "end"}, "suffix"),
+        ("/v1/completions", {"logprobs": 20, "n": 64, "max_tokens": 2000}, "max_tokens"),
+        (CHAT, {"guided_json": {"type": "object"}}, "guided_json"),
         (CHAT, {"messages": []}, "messages"),
         (CHAT, {"messages": [{"role": "king"}]}, "messages.0.role"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "text"}]}]}, "messages.0.content.0.text"),

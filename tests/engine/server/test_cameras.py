@@ -3,9 +3,11 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
+from engine.frontend import bounds
 from engine.frontend.query import Query
 from engine.frontend.schema import Handling, Sampling
 from tests.serving import droning, running, start_chatter, wait_until, wait_until_idle
+from tests.vision import data_url, picture
 
 LONG = 1500
 
@@ -130,3 +132,18 @@ def test_a_hopeless_deadline_costs_no_work(chatter_folder):
         with pytest.raises(ValueError, match="deadline_ms"):
             engine.generate("Hi", {"max_new_tokens": LONG, "ignore_eos": True}, deadline_ms=5000)
         assert engine.dispatcher.generated_tokens == 16
+
+
+def test_the_pixels_that_wait_are_bounded(seeing_server, gather, monkeypatch):
+    monkeypatch.setattr(bounds, "MAX_PIXEL_BYTES", 112 * 112 * 3 * 3 // 2)
+    first, second = (data_url(picture(112, 112, seed)) for seed in range(2))
+    crowd, text = gather(seeing_server), "<|vision_start|><|image_pad|><|vision_end|>"
+    with droning(seeing_server.engine):
+        crowd.block(text=text, image_data=first)
+        assert crowd.send("same", text=text, image_data=first).result().status_code == 200
+        assert crowd.send("words").result().status_code == 200
+        assert crowd.send("other", text=text, image_data=second).result().status_code == 503
+        crowd.release()
+        wait_until_idle(seeing_server.engine)
+        assert crowd.send("other", text=text, image_data=second).result().status_code == 200
+        assert crowd.send("both", text=[text] * 2, image_data=[first, second]).result().status_code == 400

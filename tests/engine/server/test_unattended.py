@@ -1,7 +1,6 @@
 import json
 import logging
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -77,8 +76,15 @@ def test_an_open_address_without_a_key_warns(chatter, caplog, monkeypatch, host,
 
 
 def test_a_port_in_use_is_named():
-    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(OutpostError, match="--port"):
+    with bind(ServerConfig(port=0)) as taken, pytest.raises(OutpostError, match="--port"):
         bind(ServerConfig(port=taken.getsockname()[1]))
+
+
+def test_a_restart_takes_the_same_port_at_once(chatter):
+    with running(chatter) as first:
+        port = first.http.get("/health", headers={"Connection": "close"}).url.port
+    with running(chatter, port=port) as second:
+        assert second.http.get("/health").status_code == 200
 
 
 def test_metrics(chatter):
