@@ -10,6 +10,7 @@ import pytest
 from typer.testing import CliRunner
 
 from tests.serving import droning, running, saying, wait_until_idle
+from tests.vision import picture
 from toolkit.cli.app import app
 
 
@@ -83,3 +84,15 @@ def test_in_a_terminal_errors_and_ctrl_c_leave_the_conversation_open(server):
             process.kill()
             os.close(terminal)
             os.close(inner)
+
+
+def test_pictures_go_with_the_next_message_and_stay_in_the_conversation(seeing_server, tmp_path, monkeypatch):
+    widths, engine = [], seeing_server.engine
+    monkeypatch.setattr(
+        engine.dispatcher, "on_end", lambda reply, _: widths.append([m["original_size"]["width"] for m in reply.media])
+    )
+    picture(140, 112).save(first := tmp_path / "first.jpg")
+    picture(84, 56).save(second := tmp_path / "the second.png")
+    with saying(engine, "Seen"):
+        result = chat(seeing_server.url, "--image", str(first), typed=f"What?\n/image '{second}'\nAnd this?\n")
+    assert (result.stdout, widths) == ("Seen\nSeen\n", [[140], [140, 84]])

@@ -5,6 +5,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.serving import droning, running, saying, wait_until_idle
+from tests.vision import data_url, picture
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on PATH")
@@ -61,3 +62,31 @@ def test_unlock_chat_stop_and_recover(browser, chatter):
         expect(page.get_by_role("alert")).to_contain_text("context length")
         expect(page.get_by_label("Message")).to_have_value(("word " * 3000).strip())
         assert page.locator(".user").count() == 2
+
+
+DROP = """async url => {
+    const dataTransfer = new DataTransfer();
+    const bytes = Uint8Array.from(atob(url.split(",")[1]), character => character.charCodeAt(0));
+    dataTransfer.items.add(new File([bytes], "dropped.png", {type: "image/png"}));
+    document.body.dispatchEvent(new DragEvent("drop", {dataTransfer, bubbles: true}));
+}"""
+
+
+def test_a_dropped_picture_and_webcam_frames_reach_the_model(browser, seeing_server, monkeypatch):
+    sizes, engine = [], seeing_server.engine
+    monkeypatch.setattr(engine.dispatcher, "on_end", lambda reply, _: sizes.append(reply.media[0]["original_size"]))
+    with visit(browser, seeing_server) as page, saying(engine, "A scene"):
+        expect(page.get_by_role("button", name="Picture")).to_be_visible()
+        page.evaluate(DROP, data_url(picture(140, 112)))
+        expect(page.get_by_alt_text("dropped.png")).to_be_visible()
+        say(page, "What is this?")
+        expect(page.locator(".assistant p")).to_have_text("A scene")
+        assert sizes == [{"width": 140, "height": 112}]
+
+        page.get_by_role("button", name="Watch webcam").click()
+        expect(page.locator("#caption")).to_have_text("A scene")
+        assert sizes[1] == {"width": 640, "height": 480}
+        page.get_by_role("button", name="Stop").click()
+        expect(page.locator("video")).to_be_hidden()
+        assert page.evaluate("document.querySelector('video').srcObject.active") is False
+        wait_until_idle(engine)
