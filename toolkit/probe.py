@@ -5,13 +5,14 @@ It prints one marked JSON line for each thing it learns, so that the parent has 
 
 import json
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from pydantic import TypeAdapter
 
 from engine.config import EngineConfig
 from engine.errors import OutpostError
+from engine.models.spec import read_spec
 from toolkit.host.source import parse_object, run_process
 from toolkit.paths import python_command
 
@@ -56,9 +57,10 @@ def _probe(config: EngineConfig, check: bool, model: str | None) -> None:
     passed = selfcheck.run(config)
     _tell(passed=passed, stage="processor")
     if model:
+        from engine.frontend.intake import Intake
         from engine.text.tokenizer import Tokenizer
 
-        Tokenizer(model)
+        Intake(replace(config, model_path=model), read_spec(model), Tokenizer(model))
         _tell(passed=[*passed, "the model's processor"])
 
 

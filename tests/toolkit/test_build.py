@@ -56,6 +56,11 @@ def test_arch_wins_on_an_arm_host_without_nvcc(sources, pretend, tmp_path):
     assert architectures(tmp_path / "out") == [87]
 
 
+def test_a_machine_that_cannot_serve_builds_for_others(sources, pretend):
+    pretend(computer("Tesla T4", (7, 5), 15360))
+    assert architectures(report("build", "--arch", "87")["path"]) == [87]
+
+
 def test_plain_cmake(sources):
     cmake = shutil.which("cmake", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     for arguments in (["-B", "build"], ["--build", "build"]):

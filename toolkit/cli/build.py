@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 import typer
 
+from engine.errors import OutpostError
 from engine.ops.cuda.pack import format_version
 from toolkit.build import build_pack, check_output, export_pack, pack_spec, wanted_pack
 from toolkit.cli.options import Json, Only
@@ -34,7 +35,12 @@ def build(
     if output:
         check_output(output)
     # A named recipe gives the same pack on every machine, whatever this one's driver is.
-    target = choose_target(settings, for_driver=not settings.recipe)
+    try:
+        target = choose_target(settings, for_driver=not settings.recipe)
+    except OutpostError:
+        if settings.recipe or not architectures:
+            raise
+        target = choose_target(Settings(recipe="cpu"))  # A machine that cannot serve can still build for others.
     as_served = not (settings.recipe or architectures or cuda)
     pack = build_pack(wanted_pack(target) if as_served else pack_spec(target, architectures, cuda), compiler)
     if output:

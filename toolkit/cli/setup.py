@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from toolkit.cli.options import Json, Only
+from toolkit.cli.options import Json, Only, command
 from toolkit.cli.output import print_json
 from toolkit.host.software import installed_torch
 from toolkit.install import plan_setup, run_setup, torch_problem
@@ -36,3 +36,7 @@ def setup(
         print(f"Ready. To keep this torch in later installs, pass pip: --constraint {steps.constraints_file}", file=out)
     if as_json:
         print_json({"recipe": target.recipe.name, "commands": steps.as_shell(), "ran": not dry_run})
+
+
+if __name__ == "__main__":  # For scripts/prepare, which runs before the other commands' dependencies are installed.
+    typer.run(command(setup))
