@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from engine.config import PAGE_SIZE, EngineConfig
 from engine.models.scheme import Format
 from engine.models.spec import ModelSpec
-from engine.models.vision import VisionSpec
 from engine.scheduling.scheduler import DRAFT_STEP_TOKENS
+from engine.tower_footprint import tower_config, tower_peak, tower_scratch, tower_weights
 
 SLAB_ELEMENTS = 1 << 21
 """Weights are loaded, and unpacked by the reference ops, this many at a time."""
@@ -25,9 +25,6 @@ ATTENTION_PARTS = 1024
 GRAPH_SEQUENCES = 8
 """The sequences that a prefill graph has room for."""
 GRAPH_BYTES_PER_LAYER = 64 << 10
-CACHED_FEATURE_TOKENS = 4096
-"""The tower's outputs are kept for this many tokens, if a request can have as many."""
-PIXEL_CACHE_BYTES = 32 << 20
 
 
 @dataclass(frozen=True)
@@ -111,11 +108,7 @@ def scratch(spec: ModelSpec, config: EngineConfig) -> Scratch:
     tokens, width, inner = config.chunked_prefill_size, spec.hidden_size, spec.intermediate_size
     largest = width * max(2 * inner, spec.qkv_size)
     normed, wide = max(tokens * width, DRAFT_STEP_TOKENS * inner), tokens * 2 * inner
-    if vision := spec.vision:  # so that a picture's products are cut into neither runs of patches nor narrow slabs
-        patches = tower_tokens(vision, config) * vision.merge**2
-        normed = max(normed, patches * vision.width * vision.rms_norm)
-        wide = max(wide, patches * min(2 * vision.padded_inner, 1024) * vision.gated)
-        largest = max(largest, vision.width * max(2 * vision.padded_inner, 3 * vision.width, 256 * vision.merge**2))
+    normed, wide, largest = map(max, zip((normed, wide, largest), tower_scratch(spec, config), strict=True))
     return Scratch(
         normed=normed,
         wide=wide,
@@ -137,6 +130,10 @@ def footprint(spec: ModelSpec, config: EngineConfig) -> Footprint:
             size += 4 * columns * all(form and form.act_order for form in stored or [None])
         return size + bias * rows * item
 
+    def tower_matrix(rows: int, columns: int) -> int:
+        packed = packing(tower_config(config), columns)
+        return _packed_bytes(rows, columns, item, *packed) if packed else rows * columns * item
+
     def layer(name: str) -> int:
         attention, mlp = f"{name}.self_attn", f"{name}.mlp"
         return (
@@ -152,13 +149,13 @@ def footprint(spec: ModelSpec, config: EngineConfig) -> Footprint:
     read = sum(layer(f"model.layers.{index}") for index in range(spec.layers)) + width * item + head
     cached_head = spec.head_dim + 4 if config.kv_cache_dtype == "int8" else spec.head_dim * item
     return Footprint(
-        weights=read + (not spec.tied_head) * embedding + _tower_weights(spec, config, item),
+        weights=read + (not spec.tied_head) * embedding + tower_weights(spec, item, tower_matrix),
         kv_per_token=2 * spec.layers * spec.kv_heads * cached_head + 4,  # and the token's id
         activations=_activations(spec, config, item),
         graphs=sum(map(len, graph_sizes(config))) * spec.layers * GRAPH_BYTES_PER_LAYER,
         loading=SLAB_ELEMENTS * 4 * (6 if packs(spec, config) else 3) + _waiting(spec),
         read_per_token=read,
-        vision=_tower_peak(spec, config, item),
+        vision=tower_peak(spec, config, item),
     )
 
 
@@ -196,61 +193,3 @@ def _activations(spec: ModelSpec, config: EngineConfig, item: int) -> int:
 
 def _packed_bytes(rows: int, columns: int, item: int, bits: int, group: int) -> int:
     return -(-rows // 16) * 2 * (columns * bits + columns // group * (8 * item + bits))
-
-
-def tower_config(config: EngineConfig) -> EngineConfig:
-    """A tower never goes below 8 bits. It is bound by arithmetic, so fewer would buy no speed."""
-    return config if config.quantization == "none" else replace(config, quantization="int8")
-
-
-def tower_tokens(vision: VisionSpec, config: EngineConfig) -> int:
-    """The most that go through the tower at once: one picture of `max_pixels`, or several smaller ones."""
-    smallest = max((vision.tile // vision.cell) ** 2, 1)
-    return max(min(config.max_pixels // vision.cell**2, config.max_request_tokens), smallest)
-
-
-def tower_buffer_width(vision: VisionSpec) -> int:
-    """Each patch's share holds, in turn: its levels; queries, keys, values, result, rotated pair; the MLP's middle."""
-    return max(3 * vision.frames * vision.patch**2, (4 if vision.tile else 6) * vision.width, vision.padded_inner)
-
-
-def feature_cache_bytes(spec: ModelSpec, config: EngineConfig) -> int:
-    """More than the largest picture takes, so that it lasts through every chunk of its prefill."""
-    assert spec.vision
-    tokens = max(tower_tokens(spec.vision, config), min(CACHED_FEATURE_TOKENS, config.max_request_tokens))
-    item = 4 if config.dtype == "float32" else 2
-    return tokens * (1 + len(spec.vision.early_layers)) * spec.hidden_size * item + (1 << 16)
-
-
-def _tower_weights(spec: ModelSpec, config: EngineConfig, item: int) -> int:
-    if (vision := spec.vision) is None:
-        return 0
-    width, inner, merged = vision.width, vision.padded_inner, vision.width * vision.merge**2
-    norm = item if vision.rms_norm else 2 * item
-
-    def linear(rows: int, columns: int, bias: bool = True) -> int:
-        packed = packing(tower_config(config), columns)
-        return (_packed_bytes(rows, columns, item, *packed) if packed else rows * columns * item) + bias * rows * item
-
-    block = linear(3 * width, width) + linear(width, width) + 2 * width * norm
-    block += linear((1 + vision.gated) * inner, width) + linear(width, inner)
-    merger = linear(spec.hidden_size, merged, vision.merger_bias)
-    merger += (len(vision.names.merger) - 2) * linear(merged, merged)
-    embeddings = (3 * vision.frames * vision.patch**2 + vision.patch_bias + vision.position_side**2) * width * item
-    return (
-        embeddings + vision.depth * block + merger + width * norm + len(vision.early_layers) * (merger + merged * norm)
-    )
-
-
-def _tower_peak(spec: ModelSpec, config: EngineConfig, item: int) -> int:
-    if (vision := spec.vision) is None:
-        return 0
-    tokens, width, inner = tower_tokens(vision, config), vision.width, vision.padded_inner
-    # Beside the buffers, each patch passes through: its bytes, a merger's rows or its learnt position, its rotation.
-    levels = 3 * vision.frames * vision.patch**2
-    passing = 3 * levels + (2 + bool(vision.position_side)) * width * item + 8 * width // vision.heads
-    if "cuda" not in config.backends:  # the reference ops allocate as they go
-        passing += max(8 * levels, 12 * width, (1 + 2 * vision.gated) * inner * item)
-    patch = (width + tower_buffer_width(vision)) * item + passing
-    features = 3 * (1 + len(vision.early_layers)) * spec.hidden_size * item  # as merged, in order, and still in use
-    return tokens * (vision.merge**2 * patch + features) + feature_cache_bytes(spec, config) + PIXEL_CACHE_BYTES

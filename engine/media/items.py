@@ -14,13 +14,13 @@ from PIL import Image
 
 from engine.config import EngineConfig
 from engine.errors import RequestError
-from engine.footprint import PIXEL_CACHE_BYTES
 from engine.media import pictures, video
 from engine.media.cache import Cache
 from engine.media.fetch import FORMS, Fetcher, check_size, read_file
 from engine.media.layouts import Grid, Pixels, Tiles
 from engine.media.pictures import Picture, Size
 from engine.models.vision import VisionSpec
+from engine.tower_footprint import PIXEL_CACHE_BYTES
 
 Kind = Literal["image", "video"]
 

@@ -12,10 +12,10 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from engine.footprint import tower_buffer_width
 from engine.models.tower_weights import LayerNorm, Merger, TowerWeights
 from engine.models.vision import VisionSpec
 from engine.ops.interface import Linear, Norm, Ops
+from engine.tower_footprint import tower_buffer_width
 
 ROPE_BASE = 10_000.0
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from engine.config import EngineConfig
-from engine.footprint import INT8, packing, slab_rows, tower_config
+from engine.footprint import INT8, packing, slab_rows
 from engine.models.checkpoint import Checkpoint
 from engine.models.quantized import SPARE, Quantized, open_quantized
 from engine.models.scheme import Scheme
@@ -17,6 +17,7 @@ from engine.models.spec import ModelSpec
 from engine.models.tower_weights import TowerWeights, load_tower
 from engine.ops.interface import Linear, Matrix, Norm
 from engine.ops.packed import TILE_ROWS, Packed, round_to_nearest
+from engine.tower_footprint import tower_config
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from engine.config import EngineConfig
-from engine.footprint import feature_cache_bytes, tower_tokens
 from engine.media.cache import Cache
 from engine.media.layouts import read_levels
 from engine.media.prompt import Piece
@@ -20,6 +19,7 @@ from engine.ops.interface import Ops
 from engine.runtime.device import is_out_of_memory
 from engine.scheduling.request import Finish, Request
 from engine.scheduling.scheduler import Work
+from engine.tower_footprint import feature_cache_bytes, tower_tokens
 
 log = logging.getLogger(__name__)
 

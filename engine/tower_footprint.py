@@ -1,0 +1,85 @@
+"""The size of everything that pictures need: the tower, its buffers and the caches. No torch."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from engine.config import EngineConfig
+from engine.models.spec import ModelSpec
+from engine.models.vision import VisionSpec
+
+CACHED_FEATURE_TOKENS = 4096
+"""The tower's outputs are kept for this many tokens, if a request can have as many."""
+PIXEL_CACHE_BYTES = 32 << 20
+
+
+def tower_config(config: EngineConfig) -> EngineConfig:
+    """A tower never goes below 8 bits. It is bound by arithmetic, so fewer would buy no speed."""
+    return config if config.quantization == "none" else replace(config, quantization="int8")
+
+
+def tower_tokens(vision: VisionSpec, config: EngineConfig) -> int:
+    """The most that go through the tower at once: one picture of `max_pixels`, or several smaller ones."""
+    smallest = max((vision.tile // vision.cell) ** 2, 1)
+    return max(min(config.max_pixels // vision.cell**2, config.max_request_tokens), smallest)
+
+
+def tower_buffer_width(vision: VisionSpec) -> int:
+    """Each patch's share holds, in turn: its levels; queries, keys, values, result, rotated pair; the MLP's middle."""
+    return max(3 * vision.frames * vision.patch**2, (4 if vision.tile else 6) * vision.width, vision.padded_inner)
+
+
+def feature_cache_bytes(spec: ModelSpec, config: EngineConfig) -> int:
+    """More than the largest picture takes, so that it lasts through every chunk of its prefill."""
+    assert spec.vision
+    tokens = max(tower_tokens(spec.vision, config), min(CACHED_FEATURE_TOKENS, config.max_request_tokens))
+    item = 4 if config.dtype == "float32" else 2
+    return tokens * (1 + len(spec.vision.early_layers)) * spec.hidden_size * item + (1 << 16)
+
+
+def tower_weights(spec: ModelSpec, item: int, matrix: Callable[[int, int], int]) -> int:
+    """`matrix` gives the bytes of so many rows and columns."""
+    if (vision := spec.vision) is None:
+        return 0
+    width, inner, merged = vision.width, vision.padded_inner, vision.width * vision.merge**2
+    norm = item if vision.rms_norm else 2 * item
+
+    def linear(rows: int, columns: int, bias: bool = True) -> int:
+        return matrix(rows, columns) + bias * rows * item
+
+    block = linear(3 * width, width) + linear(width, width) + 2 * width * norm
+    block += linear((1 + vision.gated) * inner, width) + linear(width, inner)
+    merger = linear(spec.hidden_size, merged, vision.merger_bias)
+    merger += (len(vision.names.merger) - 2) * linear(merged, merged)
+    embeddings = (3 * vision.frames * vision.patch**2 + vision.patch_bias + vision.position_side**2) * width * item
+    return (
+        embeddings + vision.depth * block + merger + width * norm + len(vision.early_layers) * (merger + merged * norm)
+    )
+
+
+def tower_peak(spec: ModelSpec, config: EngineConfig, item: int) -> int:
+    if (vision := spec.vision) is None:
+        return 0
+    tokens, width, inner = tower_tokens(vision, config), vision.width, vision.padded_inner
+    # Beside the buffers, each patch passes through: its bytes, a merger's rows or its learnt position, its rotation.
+    levels = 3 * vision.frames * vision.patch**2
+    passing = 3 * levels + (2 + bool(vision.position_side)) * width * item + 8 * width // vision.heads
+    if "cuda" not in config.backends:  # the reference ops allocate as they go
+        passing += max(8 * levels, 12 * width, (1 + 2 * vision.gated) * inner * item)
+    patch = (width + tower_buffer_width(vision)) * item + passing
+    features = 3 * (1 + len(vision.early_layers)) * spec.hidden_size * item  # as merged, in order, and still in use
+    return tokens * (vision.merge**2 * patch + features) + feature_cache_bytes(spec, config) + PIXEL_CACHE_BYTES
+
+
+def tower_scratch(spec: ModelSpec, config: EngineConfig) -> tuple[int, int, int]:
+    """Elements of the CUDA back end's buffers: normed inputs, gated outputs and the largest unpacked matrix.
+
+    With as many, a picture's products are cut into neither runs of patches nor narrow slabs.
+    """
+    if (vision := spec.vision) is None:
+        return 0, 0, 0
+    patches = tower_tokens(vision, config) * vision.merge**2
+    return (
+        patches * vision.width * vision.rms_norm,
+        patches * min(2 * vision.padded_inner, 1024) * vision.gated,
+        vision.width * max(2 * vision.padded_inner, 3 * vision.width, 256 * vision.merge**2),
+    )
