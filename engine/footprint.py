@@ -59,11 +59,11 @@ def slab_rows(columns: int) -> int:
 
 
 def packing(
-    config: EngineConfig, columns: int, table: bool = False, stored: Sequence[Format | None] = ()
+    config: EngineConfig, columns: int, delicate: bool = False, stored: Sequence[Format | None] = ()
 ) -> tuple[int, int] | None:
     """The bits and group size that a matrix is held in, if it is packed.
 
-    The embedding and the head (`table`) stay at 8 bits: at 4 they lose more quality than all the layers' bytes buy.
+    The embedding, the head and the last projection before it are `delicate`: 4 bits cost them most, so they keep 8.
     In a quantised checkpoint, `stored` has the format of each projection in the matrix. Integer codes are kept as they
     are wherever `Packed` can hold them, and what the checkpoint's maker spared never goes below 8 bits.
     """
@@ -74,7 +74,7 @@ def packing(
         group = math.gcd(columns & -columns, *(form.group for form in integers))
         if group >= 16:
             return integers[0].bits, group
-    return (4, 32) if config.quantization == "int4" and not table and not stored else INT8
+    return (4, 32) if config.quantization == "int4" and not delicate and not stored else INT8
 
 
 def packs(spec: ModelSpec, config: EngineConfig) -> bool:
@@ -122,10 +122,10 @@ def footprint(spec: ModelSpec, config: EngineConfig) -> Footprint:
     item = 4 if config.dtype == "float32" else 2
     width, inner, attended = spec.hidden_size, spec.intermediate_size, spec.heads * spec.head_dim
 
-    def matrix(modules: list[str], rows: int, columns: int, bias: bool = False, table: bool = False) -> int:
+    def matrix(modules: list[str], rows: int, columns: int, bias: bool = False, delicate: bool = False) -> int:
         size = rows * columns * item
         stored = [spec.scheme.format_of(module) for module in modules] if spec.scheme else []
-        if packed := packing(config, columns, table, stored):
+        if packed := packing(config, columns, delicate, stored):
             size = _packed_bytes(rows, columns, item, *packed)
             size += 4 * columns * all(form and form.act_order for form in stored or [None])
         return size + bias * rows * item
@@ -134,19 +134,19 @@ def footprint(spec: ModelSpec, config: EngineConfig) -> Footprint:
         packed = packing(tower_config(config), columns)
         return _packed_bytes(rows, columns, item, *packed) if packed else rows * columns * item
 
-    def layer(name: str) -> int:
-        attention, mlp = f"{name}.self_attn", f"{name}.mlp"
+    def layer(index: int) -> int:
+        attention, mlp = f"model.layers.{index}.self_attn", f"model.layers.{index}.mlp"
         return (
             matrix([f"{attention}.{part}_proj" for part in "qkv"], spec.qkv_size, width, spec.qkv_bias)
             + matrix([f"{attention}.o_proj"], width, attended, spec.output_bias)
             + matrix([f"{mlp}.gate_proj", f"{mlp}.up_proj"], 2 * inner, width, spec.mlp_bias)
-            + matrix([f"{mlp}.down_proj"], width, inner, spec.mlp_bias)
+            + matrix([f"{mlp}.down_proj"], width, inner, spec.mlp_bias, delicate=index == spec.layers - 1)
             + 2 * (width + spec.qk_norm * spec.head_dim) * item
         )
 
-    embedding = matrix(["model.embed_tokens"], spec.vocab_size, width, table=True)
-    head = embedding if spec.tied_head else matrix(["lm_head"], spec.vocab_size, width, table=True)
-    read = sum(layer(f"model.layers.{index}") for index in range(spec.layers)) + width * item + head
+    embedding = matrix(["model.embed_tokens"], spec.vocab_size, width, delicate=True)
+    head = embedding if spec.tied_head else matrix(["lm_head"], spec.vocab_size, width, delicate=True)
+    read = sum(map(layer, range(spec.layers))) + width * item + head
     cached_head = spec.head_dim + 4 if config.kv_cache_dtype == "int8" else spec.head_dim * item
     return Footprint(
         weights=read + (not spec.tied_head) * embedding + tower_weights(spec, item, tower_matrix),

@@ -67,21 +67,39 @@ class Loader:
         weight = self.tensor(f"{name}.weight", size)
         return Norm(weight if self.checkpoint else weight + 1, eps)
 
-    def linear(self, parts: Mapping[str, int], columns: int, bias: bool, gated: bool = False) -> Linear:
-        """`parts` maps each projection to its rows. They are stacked, or interleaved if `gated`."""
-        weight = self.matrix(parts, columns, gated)
+    def linear(
+        self,
+        parts: Mapping[str, int],
+        columns: int,
+        bias: bool,
+        gated: bool = False,
+        delicate: bool = False,
+        after: Norm | None = None,
+    ) -> Linear:
+        """`parts` maps each projection to its rows. They are stacked, or interleaved if `gated`.
+
+        `after` is a norm that feeds this and nothing else. Rounding to 4 bits rescales its weight.
+        """
+        weight = self.matrix(parts, columns, gated, delicate, after)
         if not bias:
             return Linear(weight, None, gated)
         biases = [self._reader(f"{name}.bias", rows)(0, rows) for name, rows in parts.items()]
         return Linear(weight, (_interleave(biases) if gated else torch.cat(biases)).to(self.dtype), gated)
 
-    def matrix(self, parts: Mapping[str, int], columns: int, gated: bool = False, table: bool = False) -> Matrix:
+    def matrix(
+        self,
+        parts: Mapping[str, int],
+        columns: int,
+        gated: bool = False,
+        delicate: bool = False,
+        after: Norm | None = None,
+    ) -> Matrix:
         rows, scheme = sum(parts.values()), self.scheme
         sources = [self.open(name, count, columns) for name, count in parts.items()]
         formats = [source.format if isinstance(source, Quantized) else None for source in sources] if scheme else []
         if scheme and not self.checkpoint:
             formats = [scheme.format_of(name) for name in parts]
-        packed = packing(self.config, columns, table, formats)
+        packed = packing(self.config, columns, delicate, formats)
         slabs = _slabs(sources, parts, columns, gated)
         if packed is None:
             dense = torch.empty(rows, columns, dtype=self.dtype, device=self.device)
@@ -100,7 +118,13 @@ class Loader:
             if packed != INT8:
                 log.warning("Held in 8 bits, beyond the plan, as their groups do not line up: %s", ", ".join(parts))
                 packed = INT8
-        rounded = ((start, round_to_nearest(_interleave(pieces), *packed, self.dtype)) for start, pieces in slabs)
+        sizes = torch.ones(columns, device=self.device)
+        if after and self.checkpoint and packed[0] == 4:
+            sizes = _column_sizes(sources, columns)
+            after.weight.mul_(sizes)
+        rounded = (
+            (start, round_to_nearest(_interleave(pieces) / sizes, *packed, self.dtype)) for start, pieces in slabs
+        )
         return self._pack(rounded, rows, columns, *packed)
 
     def open(self, module: str, rows: int, columns: int) -> Reader:
@@ -136,27 +160,30 @@ def load_layer(load: Loader, spec: ModelSpec, index: int) -> Layer:
     width, inner, eps = spec.hidden_size, spec.intermediate_size, spec.norm_eps
     queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
     qkv = {f"{attention}.q_proj": queries, f"{attention}.k_proj": keys, f"{attention}.v_proj": keys}
+    gate_up = {f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}
+    attention_norm = load.norm(f"{name}.input_layernorm", width, eps)
+    mlp_norm = load.norm(f"{name}.post_attention_layernorm", width, eps)
     return Layer(
-        attention_norm=load.norm(f"{name}.input_layernorm", width, eps),
-        qkv=load.linear(qkv, width, spec.qkv_bias),
+        attention_norm=attention_norm,
+        qkv=load.linear(qkv, width, spec.qkv_bias, after=attention_norm),
         q_norm=load.norm(f"{attention}.q_norm", spec.head_dim, eps) if spec.qk_norm else None,
         k_norm=load.norm(f"{attention}.k_norm", spec.head_dim, eps) if spec.qk_norm else None,
         output=load.linear({f"{attention}.o_proj": width}, queries, spec.output_bias),
-        mlp_norm=load.norm(f"{name}.post_attention_layernorm", width, eps),
-        gate_up=load.linear({f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}, width, spec.mlp_bias, gated=True),
-        down=load.linear({f"{mlp}.down_proj": width}, inner, spec.mlp_bias),
+        mlp_norm=mlp_norm,
+        gate_up=load.linear(gate_up, width, spec.mlp_bias, gated=True, after=mlp_norm),
+        down=load.linear({f"{mlp}.down_proj": width}, inner, spec.mlp_bias, delicate=index == spec.layers - 1),
     )
 
 
 def load_weights(spec: ModelSpec, config: EngineConfig) -> Weights:
     checkpoint = Checkpoint(config.model_path) if config.load_format == "auto" else None
     load, width = Loader(checkpoint, config, spec.scheme), spec.hidden_size
-    embedding = load.matrix({"model.embed_tokens": spec.vocab_size}, width, table=True)
+    embedding = load.matrix({"model.embed_tokens": spec.vocab_size}, width, delicate=True)
     weights = Weights(
         embedding,
         [load_layer(load, spec, index) for index in range(spec.layers)],
         load.norm("model.norm", width, spec.norm_eps),
-        Linear(embedding if spec.tied_head else load.matrix({"lm_head": spec.vocab_size}, width, table=True)),
+        Linear(embedding if spec.tied_head else load.matrix({"lm_head": spec.vocab_size}, width, delicate=True)),
     )
     if spec.vision:
         load = Loader(checkpoint, tower_config(config), spec.scheme if checkpoint else None)
@@ -182,6 +209,17 @@ def _slabs(
         for start in range(0, rows, step):
             yield base + start, [read(start, start + step)]
         base += rows
+
+
+def _column_sizes(readers: Sequence[Reader], columns: int) -> Tensor:
+    """How large each input's weights are, about 1, judged by each projection's first slab.
+
+    Training gives strong inputs small weights, which a step shared with larger ones rounds worst. Moving these sizes
+    into the norm evens the columns out at no cost, as SINQ (arXiv:2509.22944) observes.
+    """
+    slabs = (read(0, slab_rows(columns)).float() for read in readers)
+    sizes = torch.stack([torch.nn.functional.normalize(slab).square_().sum(0) for slab in slabs]).sum(0).sqrt_()
+    return (sizes / sizes.mean()).nan_to_num_(1).clamp_(1 / 4, 4)
 
 
 def _interleave(parts: Sequence[Tensor]) -> Tensor:

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import toolkit
-from toolkit.cli import bench, build, chat, env, plan, recipes, serve, setup
+from toolkit.cli import bench, build, chat, env, plan, quantize, recipes, serve, setup
 from toolkit.cli.options import command
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -14,6 +14,7 @@ app.command("chat")(command(chat.chat))
 app.command("build")(command(build.build))
 app.command("env")(command(env.env))
 app.command("plan")(command(plan.plan))
+app.command("quantize")(command(quantize.quantize))
 app.command("recipes")(command(recipes.recipes))
 app.command("setup")(command(setup.setup))
 app.command("bench")(command(bench.bench))

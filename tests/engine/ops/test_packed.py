@@ -1,14 +1,19 @@
 """The packed layout, and quantising on load."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
 from engine.config import EngineConfig
 from engine.footprint import footprint
 from engine.models.spec import read_spec
+from engine.models.weights import load_weights
 from engine.ops.packed import Packed, round_to_nearest
 from tests.checkpoints import write_checkpoint
 from tests.engine.runtime.driving import Job, assert_matches, prompts, run, running
+
+SHAPES = Path(__file__).parents[3] / "benchmarks" / "shapes"
 
 
 def packed(codes, scales, zeros, bits):
@@ -41,14 +46,40 @@ def test_rounding_stays_within_a_step_for_awkward_groups(bits, dtype):
     assert not error[0].any()
 
 
+def test_int4_evens_out_columns_without_changing_what_they_compute(tmp_path):
+    model = write_checkpoint(tmp_path)
+    layer, sizes = model.model.layers[0], 2 ** torch.linspace(-2, 2, 64)[torch.randperm(64)]
+    for projection in (layer.mlp.gate_proj, layer.mlp.up_proj):
+        projection.weight.data *= sizes
+    layer.post_attention_layernorm.weight.data /= sizes
+    model.save_pretrained(tmp_path)
+    exact, loaded = (
+        load_weights(read_spec(tmp_path), EngineConfig(str(tmp_path), quantization=quantization)).layers[0]
+        for quantization in ("none", "int4")
+    )
+    expected = exact.gate_up.weight * exact.mlp_norm.weight
+    plain = packed(*round_to_nearest(exact.gate_up.weight, 4, 32, torch.float32), 4).unpack() * exact.mlp_norm.weight
+    assert (loaded.gate_up.weight.unpack() * loaded.mlp_norm.weight - expected).norm() < 0.5 * (plain - expected).norm()
+
+
 @pytest.mark.parametrize(("quantization", "bits", "group", "tied"), [("int4", 4, 32, True), ("int8", 8, 64, False)])
-def test_quantising_on_load_serves_the_rounded_weights(tmp_path, quantization, bits, group, tied):
+def test_quantising_on_load_serves_the_rounded_weights(tmp_path, monkeypatch, quantization, bits, group, tied):
+    monkeypatch.setattr("engine.models.weights._column_sizes", lambda _, columns: torch.ones(columns))
     model = write_checkpoint(tmp_path, "qwen2", tie_word_embeddings=tied, vocab_size=323)
     for name, parameter in model.named_parameters():
         if parameter.dim() == 2:
-            packing = (bits, group) if "_proj" in name else (8, 64)
+            packing = (bits, group) if "_proj" in name and "1.mlp.down" not in name else (8, 64)
             parameter.data = packed(*round_to_nearest(parameter.data, *packing, torch.float32), packing[0]).unpack()
     planned = footprint(read_spec(tmp_path), EngineConfig("", quantization=quantization)).weights
     with running(tmp_path, quantization=quantization) as core:
         assert core.weights_bytes == planned
         assert_matches(model, *run(core, Job(*prompts(40))))
+
+
+def test_sizes_stay_within_their_targets(smollm):
+    def sizes(folder, quantization):
+        return footprint(read_spec(folder), EngineConfig("", dtype="float16", quantization=quantization))
+
+    assert sizes(smollm, "int4").weights <= 92e6
+    assert sizes(smollm, "int8").weights <= 145e6
+    assert sizes(SHAPES / "qwen3-1.7b", "int4").read_per_token <= 1.15e9

@@ -1,0 +1,1 @@
+"""Writes calibrated 4-bit and 8-bit checkpoints."""

@@ -1,0 +1,200 @@
+"""Quantises a checkpoint a layer at a time: only that layer and the text's hidden states are ever in memory.
+
+The engine's own decoder runs each layer in float32. Held-out text goes through the layer both before and after it is
+rounded, which gives the cost in quality without either whole model being loaded.
+"""
+
+import logging
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from engine.config import PAGE_SIZE, EngineConfig
+from engine.errors import OutpostError
+from engine.footprint import packing, slab_rows
+from engine.models.checkpoint import AGAIN, Checkpoint
+from engine.models.decoder import Decoder
+from engine.models.spec import ModelSpec
+from engine.models.weights import Loader, Reader, Weights, load_layer
+from engine.ops.interface import Batch, Linear, Matrix, Norm
+from engine.ops.packed import round_to_nearest
+from engine.ops.reference import ReferenceOps, rms_norm
+from engine.quantize.gptq import balance, expand, gptq
+from engine.quantize.output import Writer, staged
+from engine.quantize.text import Windows
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Quality:
+    """Of the checkpoint as it is served, against the original."""
+
+    kl: float
+    """The mean over tokens, in nats."""
+    top_token_agreement: float
+
+
+@dataclass(frozen=True)
+class _Fused:
+    weight: Tensor
+    parts: Mapping[str, int]
+    gated: bool
+    delicate: bool
+    after: Norm | None
+
+    def split(self, tensor: Tensor) -> list[Tensor]:
+        """Each projection's rows."""
+        return [tensor[0::2], tensor[1::2]] if self.gated else list(tensor.split([*self.parts.values()]))
+
+
+class _Noting(Loader):
+    """Remembers what each matrix was made of, and each norm's name."""
+
+    def __init__(self, checkpoint: Checkpoint, config: EngineConfig) -> None:
+        super().__init__(checkpoint, config)
+        self.fused: list[_Fused] = []
+        self.names: dict[Tensor, str] = {}
+
+    def norm(self, name: str, size: int, eps: float) -> Norm:
+        norm = super().norm(name, size, eps)
+        self.names[norm.weight] = f"{name}.weight"
+        return norm
+
+    def matrix(
+        self,
+        parts: Mapping[str, int],
+        columns: int,
+        gated: bool = False,
+        delicate: bool = False,
+        after: Norm | None = None,
+    ) -> Matrix:
+        weight = super().matrix(parts, columns, gated)
+        assert isinstance(weight, Tensor)
+        self.fused.append(_Fused(weight, parts, gated, delicate, after))
+        return weight
+
+
+class _Watching(ReferenceOps):
+    """Sums X'X over the inputs of the matrices in `moments`."""
+
+    def __init__(self) -> None:
+        self.moments: dict[Matrix, Tensor] = {}
+
+    def linear(self, x: Tensor, layer: Linear, out: Tensor, norm: Norm | None = None, add: bool = False) -> None:
+        x = rms_norm(x, norm)
+        if layer.weight in self.moments:
+            # Each token counts alike. A window's first has a few huge values, which would drown the rest.
+            directions = torch.nn.functional.normalize(x)
+            self.moments[layer.weight].addmm_(directions.T, directions)
+        super().linear(x, layer, out, add=add)
+
+
+@torch.inference_mode()
+def quantize(spec: ModelSpec, served: EngineConfig, windows: Windows, held_out: Windows, output: Path) -> Quality:
+    """`served` gives the model, the device to work on and the quantisation."""
+    longest = -(-max(map(len, windows + held_out)) // PAGE_SIZE) * PAGE_SIZE
+    config = EngineConfig(served.model_path, device=served.device, max_total_tokens=longest)
+    config = replace(config, chunked_prefill_size=longest)
+    checkpoint, width = Checkpoint(config.model_path), spec.hidden_size
+    stored, load, ops = dict(checkpoint.unused), _Noting(checkpoint, config), _Watching()
+    dtype = {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(spec.stored_dtype, torch.float32)
+
+    embedding = load.open("model.embed_tokens", spec.vocab_size, width)
+    head = embedding if spec.tied_head else load.open("lm_head", spec.vocab_size, width)
+    norm = load.norm("model.norm", width, spec.norm_eps)
+    inputs, original = (_embed(_table(embedding, spec), text, spec, load) for text in (windows, held_out))
+    rounded = _embed(_table(embedding, spec, served), held_out, spec, load)
+
+    with staged(output) as folder:
+        writer = Writer(folder)
+        for index in range(spec.layers):
+            log.info("Quantising layer %d of %d.", index + 1, spec.layers)
+            load.fused = []
+            weights = Weights(norm.weight, [load_layer(load, spec, index)], norm, Linear(norm.weight))
+            decoder = Decoder(replace(spec, windows=spec.windows[index : index + 1]), config, weights, ops)
+            _advance(decoder, original)
+            chosen = [fused for fused in load.fused if packing(served, fused.weight.shape[1])]
+            ops.moments = {each.weight: each.weight.new_zeros(2 * each.weight.shape[1:]) for each in chosen}
+            _advance(decoder, inputs)
+            if not all(state.isfinite().all() for state in inputs):
+                raise OutpostError(f"Layer {index} of {config.model_path} gives values that are not numbers.", AGAIN)
+            for fused in chosen:
+                moments = ops.moments.pop(fused.weight)
+                if fused.after:
+                    original_norm = stored.pop(load.names[fused.after.weight])
+                    writer.add(original_norm.name, _balance(fused.weight, moments, fused.after, dtype))
+                packed = packing(served, len(moments), fused.delicate)
+                assert packed
+                result = gptq(fused.weight, moments, *packed, dtype)
+                fused.weight.copy_(expand(*result))
+                for module, *parts in zip(fused.parts, *map(fused.split, result), strict=True):
+                    writer.add_packed(stored.pop(f"{module}.weight").name.removesuffix(".weight"), packed[0], *parts)
+            _advance(decoder, rounded)
+            del weights, decoder, chosen, fused, moments  # before the next layer is read
+        for tensor in stored.values():
+            writer.add(tensor.name, tensor.read())
+        writer.finish(Path(config.model_path))
+        return _compare(spec, served, head, norm, original, rounded)
+
+
+def _balance(weight: Tensor, moments: Tensor, norm: Norm, dtype: torch.dtype) -> Tensor:
+    """Rescales the columns, and the norm before them to match. Returns the norm's weight as it is to be stored."""
+    stored = (norm.weight / balance(weight, moments)).to(dtype)
+    factors = torch.where(stored == 0, 1, norm.weight / stored)
+    norm.weight.copy_(stored)
+    weight.mul_(factors)
+    moments.div_(factors).div_(factors[:, None])
+    return stored
+
+
+def _table(read: Reader, spec: ModelSpec, served: EngineConfig | None = None) -> Iterator[tuple[int, Tensor]]:
+    """The embedding or the head in slabs: as stored, or as it will be `served`."""
+    packed, step = served and packing(served, spec.hidden_size, delicate=True), slab_rows(spec.hidden_size)
+    for start in range(0, spec.vocab_size, step):
+        slab = read(start, start + step).float()
+        yield start, expand(*round_to_nearest(slab, *packed, torch.float32)) if packed else slab
+
+
+def _embed(table: Iterator[tuple[int, Tensor]], windows: Windows, spec: ModelSpec, load: Loader) -> list[Tensor]:
+    ids = torch.tensor([token for window in windows for token in window], device=load.device)
+    if ids.max() >= spec.vocab_size:
+        raise OutpostError("The tokenizer has tokens that the model lacks.", "Use the model's own tokenizer files.")
+    states = torch.empty(len(ids), spec.hidden_size, device=load.device)
+    for start, slab in table:
+        here = (ids >= start) & (ids < start + len(slab))
+        states[here] = slab[ids[here] - start]
+    return list(states.split([*map(len, windows)]))
+
+
+def _advance(decoder: Decoder, states: list[Tensor]) -> None:
+    """Takes each window through the decoder's one layer, in place."""
+    for state in states:
+        count = len(state)
+        index = torch.arange(count, dtype=torch.int32, device=state.device)
+        sequences = index.new_tensor([[0, count, count, 0]])
+        decoder.hidden[:count] = state
+        decoder.forward(Batch(index[:, None].expand(-1, 5), sequences, index, 0, count))
+        state.copy_(decoder.hidden[:count])
+
+
+def _compare(
+    spec: ModelSpec, served: EngineConfig, head: Reader, norm: Norm, original: list[Tensor], rounded: list[Tensor]
+) -> Quality:
+    """Sums over slabs of the vocabulary, as all the logits at once would take gigabytes."""
+    states = [rms_norm(torch.cat(each), norm) for each in (original, rounded)]
+    sums, best = [], []
+    for (start, exact), (_, packed) in zip(_table(head, spec), _table(head, spec, served), strict=True):
+        before, after = states[0] @ exact.T, states[1] @ packed.T
+        gap = (before.softmax(1) * (before - after)).sum(1)
+        sums.append(torch.stack((before.logsumexp(1), after.logsumexp(1), gap)).double())
+        values, tokens = torch.stack((before, after)).max(2)
+        best.append(torch.stack((values.double(), tokens + start)))
+    before, after, gap = torch.stack(sums, 2)  # [tokens, slabs]
+    kl = (before.softmax(1) * gap).sum(1) - before.logsumexp(1) + after.logsumexp(1)
+    values, tokens = torch.stack(best, 3)  # [2, tokens, slabs]
+    first, second = tokens.gather(2, values.argmax(2, keepdim=True))
+    return Quality(float(kl.mean()), float((first == second).double().mean()))

@@ -1,0 +1,91 @@
+import json
+from pydoc_data.topics import topics
+
+import pytest
+import transformers
+
+import toolkit
+from tests.quantized import declare
+from tests.toolkit.helpers import SHAPES, refusal, report, run
+from tests.vision import Tiny, ask, picture
+
+CPU = ("--recipe", "cpu")
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    return Tiny(tmp_path_factory.mktemp("source"), "qwen2_5_vl").folder
+
+
+@pytest.fixture
+def text(tmp_path):
+    (tmp_path / "text.txt").write_text(topics["types"][:1500], encoding="utf-8")
+    return tmp_path / "text.txt"
+
+
+def test_the_model_writes_its_own_text_and_the_result_serves_in_the_size_reported(source, tmp_path, monkeypatch):
+    monkeypatch.setattr("engine.quantize.text.WRITTEN_WINDOW", 24)
+    folder = tmp_path / "new" / "int4"
+    found = report("quantize", source, "--quantization", "int4", "--output", folder, *CPU)
+    assert (found["calibration_tokens"], found["held_out_tokens"]) == (28 * 24, 4 * 24)
+    assert 0 < found["kl"] < 0.2
+    assert found["checkpoint_bytes"] == (folder / "model.safetensors").stat().st_size
+    assert found["checkpoint_bytes"] < found["original_checkpoint_bytes"]
+    assert found["weights_bytes"] < 0.6 * found["original_weights_bytes"]
+    assert report("plan", folder, "--dtype", "float16", *CPU)["weights_bytes"] == found["weights_bytes"]
+    with toolkit.start_engine(folder, "cpu", dtype="float16", context_length=64) as engine:
+        assert engine.core.weights_bytes == found["weights_bytes"]
+        assert len(engine.generate("Hi", {"max_new_tokens": 3, "ignore_eos": True})["output_ids"]) == 3
+    assert "is already quantised: 4-bit" in refusal("quantize", folder, "--output", tmp_path / "again", *CPU)
+    assert report("plan", folder, "--quantization", "none", *CPU)["quantization"] == "none"
+
+
+@pytest.mark.parametrize(
+    ("family", "quantization"), [("qwen2_5_vl", "int4"), ("qwen3_vl", "int8"), ("smolvlm", "int4")]
+)
+def test_transformers_sees_pictures_as_we_do_in_the_result(tmp_path, text, family, quantization):
+    pytest.importorskip("compressed_tensors", reason="needs torch 2.10 or later")
+    tiny, folder = Tiny(tmp_path / "source", family), tmp_path / "out"
+    folder.mkdir()
+    result = run(
+        "quantize", tiny.folder, "--quantization", quantization, "--output", folder, "--calibration", text, *CPU
+    )
+    assert result.exit_code == 0, result.output
+    assert "mean KL" in result.stdout and "only 1" in result.stderr
+    tiny.folder = str(folder)
+    tiny.model, loading = transformers.AutoModelForImageTextToText.from_pretrained(folder, output_loading_info=True)
+    assert not any(loading.values())
+    prompt, image = f"Look: {tiny.image} What is it?", picture(112, 84)
+    with tiny.start() as engine:
+        tiny.assert_matches(ask(engine, prompt, [image]), tiny.inputs(prompt, [image]))
+
+
+def test_an_occupied_output_is_left_alone(source, tmp_path, text):
+    before = text.read_bytes()
+    for output in (tmp_path, text, source):
+        assert "not an empty folder" in refusal("quantize", source, "--output", output, *CPU, status=2)
+    assert "Cannot make a folder" in refusal("quantize", source, "--output", text / "out", *CPU)
+    assert text.read_bytes() == before
+
+
+@pytest.mark.parametrize(("content", "said"), [(b"", "holds 0 tokens"), (b"\xff\xfe\x00" * 99, "Cannot read")])
+def test_unusable_calibration_text_is_refused(source, tmp_path, text, content, said):
+    text.write_bytes(content)
+    assert said in refusal("quantize", source, "--output", tmp_path / "out", "--calibration", text, *CPU)
+    assert not (tmp_path / "out").exists()
+
+
+def test_too_little_memory_is_refused_before_weights_are_read(tmp_path):
+    said = refusal("quantize", SHAPES / "qwen2.5-7b", "--output", tmp_path / "out", "--memory", "3GiB", *CPU)
+    assert "the budget is 3" in said
+
+
+def test_plan_counts_a_published_awq_model_and_refuses_other_schemes(tmp_path):
+    config = json.loads((SHAPES / "qwen2.5-vl-3b" / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    board = ("--board", "agx-orin-64gb")
+    on_load = report("plan", tmp_path, "--quantization", "int4", *board)["weights_bytes"]
+    declare(tmp_path, {"quant_method": "awq", "bits": 4, "group_size": 128, "modules_to_not_convert": ["visual"]})
+    assert 0.9 * on_load < report("plan", tmp_path, *board)["weights_bytes"] < on_load
+    declare(tmp_path, {"quant_method": "hqq"})
+    assert "'hqq'" in refusal("plan", tmp_path, *board)

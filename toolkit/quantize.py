@@ -1,0 +1,122 @@
+"""Checks that a model can be quantised here, finds it text, and has the engine calibrate it."""
+
+import gc
+import logging
+import os
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from engine.errors import OutpostError
+from engine.footprint import footprint, packing
+from engine.models.hub import stored_bytes
+from engine.models.spec import ModelSpec, read_spec
+from toolkit.launch import model_source, plan_model, start
+from toolkit.plan import Plan, replan
+from toolkit.schema import UsageError, format_size
+from toolkit.target import Target
+
+if TYPE_CHECKING:
+    from engine.quantize.text import Windows
+
+log = logging.getLogger(__name__)
+
+MOST_TOKENS = 36 << 10
+"""Of calibration text, with the held-out part counted twice."""
+FEW_TOKENS = 4096
+ELSEWHERE = "Quantise on a machine with more memory, and copy the folder here."
+
+
+def quantize_model(target: Target, output: Path, calibration: Path | None) -> dict[str, Any]:
+    """Returns the report."""
+    output = output.expanduser().resolve()
+    _check_output(output)
+    plan = plan_model(target)
+    _check_model(plan)
+    from engine.quantize.calibrate import quantize
+    from engine.quantize.text import hold_out, read_windows
+    from engine.runtime.device import is_out_of_memory
+    from engine.text.tokenizer import Tokenizer
+
+    source = model_source(target)
+    if calibration:
+        text = read_windows(calibration, Tokenizer(source.fetch(weights=False)), plan.spec.max_positions)
+    else:
+        text = _written_by_the_model(plan)
+    windows, held_out = hold_out(text)
+    if (tokens := sum(map(len, windows))) < FEW_TOKENS and calibration:
+        log.warning("Calibrating on only %d tokens. %d or more give a better model.", tokens, FEW_TOKENS)
+    folder = source.fetch()
+    spec, config = read_spec(folder), replace(plan.config, model_path=str(folder))
+    try:
+        quality = quantize(spec, config, windows, held_out, output)
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise OutpostError(f"Memory ran out while calibrating: {error}", ELSEWHERE) from error
+    half = replace(config, dtype="float16")
+    return {
+        "model": source.name,
+        "output": str(output),
+        "quantization": config.quantization,
+        **asdict(quality),
+        "calibration_tokens": tokens,
+        "held_out_tokens": sum(map(len, held_out)),
+        "checkpoint_bytes": stored_bytes(output),
+        "original_checkpoint_bytes": stored_bytes(folder),
+        "weights_bytes": footprint(read_spec(output), half).weights,
+        "original_weights_bytes": footprint(spec, replace(half, quantization="none")).weights,
+    }
+
+
+def _check_output(output: Path) -> None:
+    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+        raise UsageError(f"{output} exists, and is not an empty folder.", "Give --output a new folder.")
+    if output.is_mount():
+        raise UsageError(f"{output} is a mount point, which cannot be replaced whole.", "Name a folder inside it.")
+    parent = next(folder for folder in output.parents if folder.exists())
+    if not parent.is_dir() or not os.access(parent, os.W_OK):
+        raise OutpostError(f"Cannot make a folder in {parent}.", "Give --output a place that you may write to.")
+
+
+def _check_model(plan: Plan) -> None:
+    spec, name = plan.spec, plan.target.settings.model_path
+    if spec.scheme:
+        raise OutpostError(f"{name} is already quantised: {spec.scheme}.", "Serve it, or name its 16-bit original.")
+    if not packing(plan.config, spec.hidden_size):
+        raise OutpostError(f"{name} is {spec.hidden_size} wide; packing needs a multiple of 64.", "Serve it as it is.")
+    if (needed := plan.overhead + working_bytes(spec)) > plan.budget.limit:
+        raise OutpostError(
+            f"Calibrating {name} needs {format_size(needed)}; the budget is {format_size(plan.budget.limit)}.",
+            ELSEWHERE,
+        )
+
+
+def working_bytes(spec: ModelSpec) -> int:
+    """In float32: the text's states, a layer, and the copies of its largest matrices that rounding works on."""
+    width, inner = spec.hidden_size, spec.intermediate_size
+    layer = width * (spec.qkv_size + spec.heads * spec.head_dim + 3 * inner)
+    rounding = max(3 * inner**2 + 3 * inner * width, inner**2 + 6 * inner * width) + 3 * width**2
+    waiting = min(spec.layers * layer + 4 * spec.vocab_size * width, max(512 << 20, 2 * spec.vocab_size * width))
+    return 4 * (MOST_TOKENS * width + layer + rounding) + waiting
+
+
+def _written_by_the_model(plan: Plan) -> "Windows":
+    """In the most precise form that fits."""
+    import torch
+
+    from engine.quantize.text import TOPICS, WRITTEN_WINDOW, write_windows
+
+    context, requests = min(WRITTEN_WINDOW, plan.spec.max_positions), 2 * len(TOPICS)
+    sizes = {"context_length": context, "max_running_requests": requests, "max_total_tokens": requests * context}
+    plans = (replan(plan, None, quantization=each, **sizes) for each in ("none", "int8", "int4"))
+    fitting = next((each for each in plans if each.fits), None)
+    if fitting is None:
+        raise OutpostError("The model does not fit here to write its own text.", "Pass --calibration FILE.")
+    with start(fitting) as engine:
+        log.info("The model is writing %d tokens to calibrate on.", requests * context)
+        windows = write_windows(engine)
+    del engine
+    gc.collect()
+    torch.cuda.empty_cache()
+    return windows
