@@ -119,6 +119,10 @@ def scratch(spec: ModelSpec, config: EngineConfig) -> Scratch:
 
 
 def footprint(spec: ModelSpec, config: EngineConfig) -> Footprint:
+    if spec.hosted:
+        from engine.hosted.footprint import hosted_footprint  # which builds on this module
+
+        return hosted_footprint(spec, config)
     item = 4 if config.dtype == "float32" else 2
     width, inner, attended = spec.hidden_size, spec.intermediate_size, spec.heads * spec.head_dim
 

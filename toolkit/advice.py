@@ -31,7 +31,9 @@ def refusal(plan: Plan) -> OutpostError:
 def what_would_fit(plan: Plan) -> list[str]:
     changes = _fitting_changes(plan)
     advice = [f"Pass {' '.join(f'{flag(name)} {value}' for name, value in change.items())}." for change in changes]
-    if not changes:
+    if not changes and plan.spec.hosted:
+        advice += _larger_board(plan)
+    elif not changes:
         spare = plan.budget.limit - (plan.peak - plan.sizes.weights)
         parameters = replan(plan, quantization="none", dtype="float16").sizes.weights / 2
         bytes_per_parameter = replan(plan, quantization="int4").sizes.weights / parameters
@@ -59,6 +61,8 @@ def _fitting_changes(plan: Plan) -> list[dict[str, Any]]:
     changes += [SMALL_STEPS, {"quantization": "int8"}, {"quantization": "int4"}]
 
     def fits(change: dict[str, Any]) -> bool:
+        if plan.spec.hosted and "quantization" in change:
+            return False
         return replan(plan, **Settings(**change).given()).fits
 
     return list(filter(fits, changes)) or list(filter(fits, [{"quantization": "int4", **SMALL_STEPS}]))
@@ -71,7 +75,7 @@ def _larger_board(plan: Plan) -> list[str]:
     boards.sort(key=lambda pair: (pair[0] is not own, pair[0].boards[pair[1]].memory))
     for recipe, name in boards:
         target = replace(plan.target, recipe=recipe, board_name=name, on_board=False)
-        for quantization in dict.fromkeys((plan.config.quantization, "int4")):
+        for quantization in ("none",) if plan.spec.hosted else dict.fromkeys((plan.config.quantization, "int4")):
             if replan(plan, target, quantization=quantization, memory=None, mem_fraction_static=None).fits:
                 return [f"Use a larger board: it fits {name} with --quantization {quantization}."]
     return []

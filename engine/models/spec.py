@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from engine.errors import OutpostError
+from engine.hosted.spec import HOSTED_FAMILIES, Hosted, read_hosted
 from engine.models.rope import Rope, read_rope
 from engine.models.scheme import Scheme, read_scheme
 from engine.models.vision import VISION_FAMILIES, VisionSpec, split_config
@@ -55,6 +56,8 @@ class ModelSpec:
     stored_dtype: str
     scheme: Scheme | None
     """How the checkpoint is quantised, if it is."""
+    hosted: Hosted | None = None
+    """If transformers' modules run the model. Its other sizes are then an outline only."""
     vision: VisionSpec | None = None
 
     @property
@@ -89,13 +92,16 @@ def read_spec(folder: str | Path) -> ModelSpec:
 
 def _parse(config: Mapping[str, Any]) -> ModelSpec:
     model_type = config["model_type"]
+    if model_type in HOSTED_FAMILIES:
+        outline, hosted = read_hosted(config)
+        return replace(_parse(outline), model_type=model_type, hosted=hosted)
     architectures = tuple(config.get("architectures") or ())
     config, vision = split_config(config)
     family = FAMILIES.get(config["model_type"])
     if family is None:
         raise OutpostError(
             f"Models of type {config['model_type']!r} are not supported.",
-            f"Choose one of these types: {', '.join([*FAMILIES, *VISION_FAMILIES])}.",
+            f"Choose one of these types: {', '.join([*FAMILIES, *VISION_FAMILIES, *HOSTED_FAMILIES])}.",
         )
     if config.get("hidden_act", "silu") != "silu":
         raise OutpostError(f"The activation {config['hidden_act']!r} is not supported.", "Choose a model with SiLU.")

@@ -32,6 +32,8 @@ def select_ops(config: EngineConfig, spec: ModelSpec | None = None) -> Selection
     ops = SimpleNamespace()
     chosen: dict[str, str] = {}
     lost: dict[str, str] = {}
+    if spec and spec.hosted:
+        chosen = {op: "torch" for op in OPS if op not in ("embed", "sample")}
     for name in config.backends:
         if name not in BACKENDS:
             raise OutpostError(f"There is no back end named {name!r}.", f"Choose from: {', '.join(BACKENDS)}.")

@@ -1,7 +1,8 @@
 """Runs steps on the device. `forward` and `sample` only queue work; `read` waits for it."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -18,6 +19,9 @@ from engine.runtime.logits import Scores, score, steer
 from engine.runtime.staging import Shape, Staged, Staging
 from engine.scheduling.request import Finish, Request, SamplingParams, TokenLogprob
 from engine.scheduling.scheduler import Work
+
+if TYPE_CHECKING:
+    from engine.hosted.decoder import HostedDecoder
 
 
 @dataclass(slots=True)
@@ -38,10 +42,17 @@ class Runner:
 
     def __init__(self, spec: ModelSpec, config: EngineConfig, selection: Selection) -> None:
         self.ops = selection.ops
-        self.decoder = Decoder(spec, config, load_weights(spec, config), self.ops)
+        self.decoder: Decoder | HostedDecoder
+        self._history = torch.zeros(config.pages * PAGE_SIZE, dtype=torch.int32, device=config.device)
+        if spec.hosted:
+            from engine.hosted import decoder  # transformers' models take seconds to import
+
+            self.decoder = decoder.HostedDecoder(spec, config, self._history)
+            config = replace(config, disable_cuda_graph=True)
+        else:
+            self.decoder = Decoder(spec, config, load_weights(spec, config), self.ops)
         rows, device, on_gpu = logit_rows(config), config.device, config.device == "cuda"
         self._logits = torch.empty(rows, spec.vocab_size, dtype=torch.float32, device=device)
-        self._history = torch.zeros(config.pages * PAGE_SIZE, dtype=torch.int32, device=device)
         self._sampled = torch.zeros(rows, dtype=torch.int32, device=device)
         self._received = torch.zeros(rows, dtype=torch.int32, pin_memory=on_gpu)
         self._done = torch.cuda.Event() if on_gpu else None

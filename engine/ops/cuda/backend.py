@@ -57,9 +57,10 @@ def load(config: EngineConfig, spec: ModelSpec | None) -> CudaOps:
         raise OutpostError("The kernels work in 16 bits.", "Pass --dtype bfloat16 or float16.")
     if config.kernel_pack is None:
         raise OutpostError("There is no kernel pack.", "Run `toolkit build`.")
-    ops = CudaOps(
-        Driver(config.kernel_pack, config.sm_count), scratch(spec, config) if spec else Scratch(), config.dtype
-    )
+    sizes = scratch(spec, config) if spec else Scratch()
+    if spec and spec.hosted:  # which only embeds and samples here
+        sizes = Scratch(logit_rows=sizes.logit_rows)
+    ops = CudaOps(Driver(config.kernel_pack, config.sm_count), sizes, config.dtype)
     ops.declined = _declined(spec) if spec else {}
     return ops
 

@@ -1,0 +1,1 @@
+"""Families that run on transformers' own modules, over the engine's scheduler and paged cache."""

@@ -1,0 +1,93 @@
+"""transformers' own decoder, behind the interface that the runner uses of the native one."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from engine.config import PAGE_SIZE, EngineConfig
+from engine.hosted.attention import NAME, Step, keep_latent
+from engine.hosted.footprint import check_settings
+from engine.hosted.weights import Weights, build, load
+from engine.models.spec import ModelSpec
+from engine.ops.interface import Batch
+
+log = logging.getLogger(__name__)
+
+KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+"""Not cuDNN's, which builds a plan for every new length."""
+NEVER = -1e9
+
+
+class HostedDecoder:
+    def __init__(self, spec: ModelSpec, config: EngineConfig, history: Tensor) -> None:
+        """`history` has the id of the token in each cache slot."""
+        assert spec.hosted
+        check_settings(spec, config)
+        log.info("%s runs on transformers' modules, which is slower than a native family.", spec.model_type)
+        self._hosted = hosted = spec.hosted
+        self._history = history
+        self._model = model = build(
+            hosted.stem, hosted.config, attn_implementation=NAME, experts_implementation="eager"
+        )
+        parts = nn.ModuleDict({"model": model})
+        if not spec.tied_head:
+            parts["lm_head"] = nn.Linear(spec.hidden_size, model.config.vocab_size, bias=False, device="meta")
+        load(parts, config, hosted.spare)
+        for layer in model.layers:
+            if hosted.stem.startswith("Deepseek"):
+                layer.self_attn.kv_a_layernorm.register_forward_hook(keep_latent)
+            if hosted.stem == "Llama4Text" and layer.is_moe_layer:
+                layer.feed_forward = ChosenExperts(layer.feed_forward)
+        embedding = model.embed_tokens.weight
+        self._head: Any = embedding[: model.config.vocab_size] if spec.tied_head else parts["lm_head"].weight
+        self.weights = Weights(embedding, sum(tensor.nbytes for tensor in (*parts.parameters(), *parts.buffers())))
+        self._cache = embedding.new_empty(hosted.stores, config.pages * PAGE_SIZE, *hosted.cached)
+        self.hidden = embedding.new_zeros(config.chunked_prefill_size, spec.hidden_size)
+        """Rows of the embedding before `forward`, and what `logits` takes after it."""
+
+    def forward(self, batch: Batch, depth: int | None = None, early: Sequence[tuple[Tensor, Tensor]] = ()) -> None:
+        model, hidden = self._model, self.hidden[: len(batch.tokens)]
+        step, inputs = Step(self._hosted.layers, self._cache, batch.layout), {}
+        if self._hosted.stem == "Gemma3nText":
+            ids = self._history[step.slots]
+            hidden *= model.embed_tokens.embed_scale.to(hidden.dtype)
+            inputs["per_layer_inputs"] = model.get_per_layer_inputs(
+                ids.where(ids < model.config.vocab_size_per_layer_input, 0)[None]
+            )
+        layers = model.layers
+        try:
+            model.layers = layers[:depth] if depth else layers
+            with sdpa_kernel(KERNELS):
+                output = model(
+                    inputs_embeds=hidden[None], position_ids=step.positions[None], use_cache=False, step=step, **inputs
+                )
+        finally:
+            model.layers = layers
+        hidden.copy_(output.last_hidden_state[0])
+
+    def logits(self, hidden: Tensor, out: Tensor) -> None:
+        out[:, : len(self._head)] = F.linear(hidden, self._head)
+        out[:, len(self._head) :] = NEVER
+        if cap := getattr(self._model.config, "final_logit_softcapping", None):
+            out.div_(cap).tanh_().mul_(cap)
+
+
+class ChosenExperts(nn.Module):
+    """Stands in for Llama4's mixture, which runs every token through every expert."""
+
+    def __init__(self, mixture: Any) -> None:
+        super().__init__()
+        self.mixture = mixture
+
+    def forward(self, hidden: Tensor) -> tuple[Tensor, None]:
+        experts, hidden = self.mixture.experts, hidden[0]
+        scores, out = self.mixture.router(hidden)[0], self.mixture.shared_expert(hidden)
+        for index in scores.any(0).nonzero()[:, 0].tolist():
+            rows = scores[:, index].nonzero()[:, 0]
+            gate, up = (hidden[rows] * scores[rows, index, None] @ experts.gate_up_proj[index]).chunk(2, -1)
+            out[rows] += experts.act_fn(gate) * up @ experts.down_proj[index]
+        return out, None
