@@ -19,6 +19,8 @@ from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any
 
+from engine.models.spec import read_spec
+
 TARGET = 0.9
 
 
@@ -69,6 +71,17 @@ def measure(model: str, settings: dict[str, str], tokens: int, rounds: int) -> d
     return {name: statistics.median(values[1:]) for name, values in speeds.items()}
 
 
+def borrow_tokenizer(model: Path, lender: Path, folder: Path) -> None:
+    """Fills the vocabulary up to the model's: tokens without text would spare the server its work."""
+    for path in (model / "config.json", *lender.glob("tokenizer_config.json"), *lender.glob("chat_template.*")):
+        shutil.copyfile(path, folder / path.name)
+    tokenizer = json.loads((lender / "tokenizer.json").read_bytes())
+    vocabulary = tokenizer["model"]["vocab"]
+    vocabulary |= {token["content"]: token["id"] for token in tokenizer["added_tokens"]}
+    vocabulary |= {f"_{token}": token for token in range(len(vocabulary), read_spec(model).vocab_size)}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model")
@@ -79,9 +92,7 @@ def main() -> int:
     options = parser.parse_intermixed_args()
     with tempfile.TemporaryDirectory() as folder:
         if options.tokenizer:
-            borrowed = [*options.tokenizer.glob("tokenizer*.json"), *options.tokenizer.glob("chat_template.*")]
-            for path in (Path(options.model, "config.json"), *borrowed):
-                shutil.copyfile(path, Path(folder, path.name))
+            borrow_tokenizer(Path(options.model), options.tokenizer, Path(folder))
         settings = dict(setting.split("=", 1) for setting in options.settings)
         speeds = measure(folder if options.tokenizer else options.model, settings, options.tokens, options.rounds)
     for name, value in speeds.items():
