@@ -19,8 +19,22 @@ def tower_config(config: EngineConfig) -> EngineConfig:
 
 def tower_tokens(vision: VisionSpec, config: EngineConfig) -> int:
     """The most that go through the tower at once: one picture of `max_pixels`, or several smaller ones."""
-    smallest = max((vision.tile // vision.cell) ** 2, 1)
+    smallest = max(vision.tile_tokens, 1)
     return max(min(config.max_pixels // vision.cell**2, config.max_request_tokens), smallest)
+
+
+def tower_patches(vision: VisionSpec, tokens: int) -> int:
+    """With each tile's class token."""
+    return tokens * vision.merge**2 + (tokens // vision.tile_tokens if vision.names.class_token else 0)
+
+
+def _mosaic_tokens(vision: VisionSpec, config: EngineConfig) -> int:
+    """The most features that are laid out side by side, with the newlines after their rows."""
+    if vision.cutting.layout != "mosaic":
+        return 0
+    side, most = vision.tile // vision.cell, config.max_pixels // vision.tile**2
+    sizes = [(columns * side + 1) * rows * side for columns, rows in vision.cutting.grids if columns * rows <= most]
+    return max([side**2 + 1, *sizes])
 
 
 def tower_buffer_width(vision: VisionSpec) -> int:
@@ -31,7 +45,8 @@ def tower_buffer_width(vision: VisionSpec) -> int:
 def feature_cache_bytes(spec: ModelSpec, config: EngineConfig) -> int:
     """More than the largest picture takes, so that it lasts through every chunk of its prefill."""
     assert spec.vision
-    tokens = max(tower_tokens(spec.vision, config), min(CACHED_FEATURE_TOKENS, config.max_request_tokens))
+    wanted = max(CACHED_FEATURE_TOKENS, _mosaic_tokens(spec.vision, config))
+    tokens = max(tower_tokens(spec.vision, config), min(wanted, config.max_request_tokens))
     item = 4 if config.dtype == "float32" else 2
     return tokens * (1 + len(spec.vision.early_layers)) * spec.hidden_size * item + (1 << 16)
 
@@ -40,19 +55,27 @@ def tower_weights(spec: ModelSpec, item: int, matrix: Callable[[int, int], int])
     """`matrix` gives the bytes of so many rows and columns."""
     if (vision := spec.vision) is None:
         return 0
-    width, inner, merged = vision.width, vision.padded_inner, vision.width * vision.merge**2
-    norm = item if vision.rms_norm else 2 * item
+    names, width, inner, bias = vision.names, vision.width, vision.padded_inner, vision.block_bias
+    norm = width * (item if vision.rms_norm else 2 * item)
+    token_norm = vision.merged_width * (item if vision.averaged else 2 * item)
 
-    def linear(rows: int, columns: int, bias: bool = True) -> int:
+    def linear(rows: int, columns: int, bias: bool) -> int:
         return matrix(rows, columns) + bias * rows * item
 
-    block = linear(3 * width, width) + linear(width, width) + 2 * width * norm
-    block += linear((1 + vision.gated) * inner, width) + linear(width, inner)
-    merger = linear(spec.hidden_size, merged, vision.merger_bias)
-    merger += (len(vision.names.merger) - 2) * linear(merged, merged)
-    embeddings = (3 * vision.frames * vision.patch**2 + vision.patch_bias + vision.position_side**2) * width * item
+    block = linear(3 * width, width, vision.qkv_bias) + linear(width, width, bias) + 2 * norm
+    block += linear((1 + vision.gated) * inner, width, bias) + linear(width, inner, bias)
+    block += len(names.qk_norms) * width * item
+    merger = sum(linear(*shape, vision.merger_bias) for shape in vision.merger_shapes(spec.hidden_size))
+    vectors = (
+        3 * vision.frames * vision.patch**2 + vision.patch_bias + vision.position_side**2 + bool(names.class_token)
+    )
     return (
-        embeddings + vision.depth * block + merger + width * norm + len(vision.early_layers) * (merger + merged * norm)
+        (vectors * width + bool(names.newline) * spec.hidden_size) * item
+        + (bool(names.first_norm) + bool(names.last_norm)) * norm
+        + bool(names.token_norm) * token_norm
+        + vision.depth * block
+        + merger
+        + len(vision.early_layers) * (merger + token_norm)
     )
 
 
@@ -67,7 +90,9 @@ def tower_peak(spec: ModelSpec, config: EngineConfig, item: int) -> int:
         passing += max(8 * levels, 12 * width, (1 + 2 * vision.gated) * inner * item)
     patch = (width + tower_buffer_width(vision)) * item + passing
     features = 3 * (1 + len(vision.early_layers)) * spec.hidden_size * item  # as merged, in order, and still in use
-    return tokens * (vision.merge**2 * patch + features) + feature_cache_bytes(spec, config) + PIXEL_CACHE_BYTES
+    mosaic = 3 * _mosaic_tokens(vision, config) * spec.hidden_size * item  # as laid out, shrunk, and with newlines
+    caches = feature_cache_bytes(spec, config) + PIXEL_CACHE_BYTES
+    return tower_patches(vision, tokens) * patch + tokens * features + mosaic + caches
 
 
 def tower_scratch(spec: ModelSpec, config: EngineConfig) -> tuple[int, int, int]:
@@ -77,7 +102,7 @@ def tower_scratch(spec: ModelSpec, config: EngineConfig) -> tuple[int, int, int]
     """
     if (vision := spec.vision) is None:
         return 0, 0, 0
-    patches = tower_tokens(vision, config) * vision.merge**2
+    patches = tower_patches(vision, tower_tokens(vision, config))
     return (
         patches * vision.width * vision.rms_norm,
         patches * min(2 * vision.padded_inner, 1024) * vision.gated,

@@ -23,12 +23,14 @@ FAMILIES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "idefics3", "smolvlm")
 _SPECIAL = ["<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
 _SPECIAL += ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
 _SPECIAL += [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
-_IDS = {token: 256 + index for index, token in enumerate(_SPECIAL)}
+_SPECIAL += ["<video>", "[IMG_BREAK]", "[IMG_END]", "<img>", "</img>", "<IMG_CONTEXT>"]
+_SPECIAL += ["<begin_of_image>", "<start_of_image>", "<end_of_image>"]
+IDS = {token: 256 + index for index, token in enumerate(_SPECIAL)}
 
 # The real head sizes, which the kernels need, and widths that are no multiple of 64 where the real ones are not.
-_TEXT = {"vocab_size": 320, "hidden_size": 128, "intermediate_size": 192, "num_hidden_layers": 3}
-_TEXT |= {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 2048}
-_TEXT |= {"bos_token_id": None, "eos_token_id": _IDS["<|im_end|>"], "pad_token_id": None}
+TEXT = {"vocab_size": 320, "hidden_size": 128, "intermediate_size": 192, "num_hidden_layers": 3}
+TEXT |= {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 2048}
+TEXT |= {"bos_token_id": None, "eos_token_id": IDS["<|im_end|>"], "pad_token_id": None}
 _TILES = {"hidden_size": 64, "intermediate_size": 100, "num_hidden_layers": 2, "num_attention_heads": 1}
 _TOWERS = {
     "qwen2_vl": {"depth": 2, "embed_dim": 64, "num_heads": 2, "hidden_size": 128},
@@ -45,25 +47,29 @@ class Tiny:
     def __init__(self, folder, family):
         self.folder, self.family, self.qwen = str(folder), family, family.startswith("qwen")
         self.image = "<|vision_start|><|image_pad|><|vision_end|>" if self.qwen else "<image>"
+        self.token = self.image
         self.video = "<|vision_start|><|video_pad|><|vision_end|>" if self.qwen else "<video>"
-        self.tokenizer = _tokenizer()
+        self.tokenizer = make_tokenizer()
         if self.qwen:
             size = {"shortest_edge": 56 * 56, "longest_edge": 1 << 20}
             self.processor = transformers.Qwen2VLImageProcessorPil(size=size, patch_size=14 + 2 * ("3" in family))
             interleaved = {"mrope_section": [12, 10, 10], "mrope_interleaved": True}
             rope = interleaved if family == "qwen3_vl" else {"mrope_section": [8, 12, 12]}
-            text = _TEXT | {"head_dim": 64, "rope_parameters": {"rope_type": "default", "rope_theta": 100.0} | rope}
+            text = TEXT | {"head_dim": 64, "rope_parameters": {"rope_type": "default", "rope_theta": 100.0} | rope}
             names = {"image": "image_pad", "video": "video_pad", "vision_start": "vision_start"}
-            config = {f"{key}_token_id": _IDS[f"<|{name}|>"] for key, name in names.items()}
+            config = {f"{key}_token_id": IDS[f"<|{name}|>"] for key, name in names.items()}
             config["tie_word_embeddings"] = family != "qwen2_vl"
         else:
             tile = _TOWERS[family]["image_size"]
             self.processor = Idefics3ImageProcessorPil(
                 size={"longest_edge": 3 * tile}, max_image_size={"longest_edge": tile}
             )
-            text, config = _TEXT | {"model_type": "llama"}, {"image_token_id": _IDS["<image>"], "pad_token_id": None}
+            text, config = TEXT | {"model_type": "llama"}, {"image_token_id": IDS["<image>"], "pad_token_id": None}
+        self.write(family, text, _TOWERS[family], **config)
+
+    def write(self, kind, text, tower, **config):
         torch.manual_seed(0)
-        config = transformers.AutoConfig.for_model(family, text_config=text, vision_config=_TOWERS[family], **config)
+        config = transformers.AutoConfig.for_model(kind, text_config=text, vision_config=tower, **config)
         self.model = transformers.AutoModelForImageTextToText.from_config(config).eval()
         for name, parameter in self.model.named_parameters():  # large enough that a wrong position or window shows
             if parameter.dim() == 1:
@@ -71,7 +77,7 @@ class Tiny:
             else:
                 parameter.data.normal_(0, 1.3 * parameter[0].numel() ** -0.5)
         for part in (self.model, self.processor, self.tokenizer):
-            part.save_pretrained(folder)
+            part.save_pretrained(self.folder)
 
     def start(self, **settings):
         return Engine(EngineConfig(self.folder, **{"context_length": 1024, "max_pixels": 200_000} | settings))
@@ -107,7 +113,7 @@ class Tiny:
         ids = torch.cat((inputs["input_ids"], torch.tensor([output_ids[:-1]], dtype=torch.long)), 1)
         inputs = {key: value for key, value in inputs.items() if key != "attention_mask"} | {"input_ids": ids}
         if self.qwen:
-            inputs["mm_token_type_ids"] = (ids == _IDS["<|image_pad|>"]) + 2 * (ids == _IDS["<|video_pad|>"])
+            inputs["mm_token_type_ids"] = (ids == IDS["<|image_pad|>"]) + 2 * (ids == IDS["<|video_pad|>"])
         return self.model(**inputs).logits[0, -len(output_ids) :].log_softmax(-1)
 
     def assert_matches(self, result, inputs, tolerance=2e-4):
@@ -118,18 +124,19 @@ class Tiny:
         torch.testing.assert_close(found[:, 0, 0], expected.amax(1), atol=tolerance, rtol=0)
 
 
-def _tokenizer():
+def make_tokenizer(**named):
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     backend = tokenizers.Tokenizer(tokenizers.models.BPE({char: index for index, char in enumerate(alphabet)}, []))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
     backend.add_special_tokens(_SPECIAL)
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=BUILT_IN["chatml"])
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=BUILT_IN["chatml"], **named)
 
 
 def ask(engine, prompt=None, images=None, videos=None, **fields):
     """Six greedy tokens, with their alternatives. Pictures never come out as placeholders."""
-    banned = dict.fromkeys((_IDS[token] for token in ("<|image_pad|>", "<|video_pad|>", "<image>")), -100)
+    placeholders = ("<|image_pad|>", "<|video_pad|>", "<image>", "<video>", "<IMG_CONTEXT>")
+    banned = dict.fromkeys((IDS[token] for token in placeholders), -100)
     sampling = {"temperature": 0, "max_new_tokens": 6, "ignore_eos": True, "logit_bias": banned}
     fields = {"return_logprob": True, "top_logprobs_num": 5, "return_prompt_token_ids": True} | fields
     return engine.generate(prompt, sampling, image_data=images, video_data=videos, **fields)

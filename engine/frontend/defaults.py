@@ -26,7 +26,8 @@ def read_defaults(folder: Path, tokenizer: Tokenizer | None) -> tuple[dict[str, 
     except RequestError as error:
         raise OutpostError(f"{path}: {error}", "Correct the file, or remove that key.") from error
 
-    named = [config.get("eos_token_id") for config in (generation, model, model.get("text_config") or {})]
+    decoder = model.get("text_config") or model.get("llm_config") or {}
+    named = [config.get("eos_token_id") for config in (generation, model, decoder)]
     if tokenizer and "eos_token" in tokenizer.named_tokens:
         named.append(tokenizer.token_id(tokenizer.named_tokens["eos_token"]))
     end_tokens = {token for entry in named for token in (entry if isinstance(entry, list) else [entry])}

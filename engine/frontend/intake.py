@@ -32,7 +32,7 @@ class Intake:
         self.end_tokens = frozenset(token for token in end_tokens if 0 <= token < self.spec.vocab_size)
         vision, tokenizer = self.spec.vision, self.tokenizer
         self.reader = Reader(self.config, vision) if vision else None
-        self.placer = Placer(vision, tokenizer.backend.id_to_token if tokenizer else None) if vision else None
+        self.placer = Placer(vision, tokenizer) if vision else None
         self._compiler: Compiler | None = None
         self._compiler_lock = threading.Lock()
 

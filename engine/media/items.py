@@ -17,9 +17,11 @@ from engine.errors import RequestError
 from engine.media import pictures, video
 from engine.media.cache import Cache
 from engine.media.fetch import FORMS, Fetcher, check_size, read_file
-from engine.media.layouts import Grid, Pixels, Tiles
+from engine.media.layouts import Grid, Rows, Tiles
 from engine.media.pictures import Picture, Size
-from engine.models.vision import VisionSpec
+from engine.media.plans import Form, Pixels
+from engine.media.squares import Canvas, Mosaic, Square
+from engine.models.vision import Layout, VisionSpec
 from engine.tower_footprint import PIXEL_CACHE_BYTES
 
 Kind = Literal["image", "video"]
@@ -30,6 +32,14 @@ FETCH_SECONDS = {"image": 10.0, "video": 30.0}
 DECODERS = 2
 """Pictures and videos that are decoded at once. Each holds all its pixels meanwhile."""
 NOUNS = {"image": "picture", "video": "video"}
+LAYOUTS: dict[Layout, Any] = {
+    "grid": Grid,
+    "rows": Rows,
+    "tiles": Tiles,
+    "square": Square,
+    "canvas": Canvas,
+    "mosaic": Mosaic,
+}
 
 
 @dataclass(frozen=True)
@@ -37,7 +47,7 @@ class Item:
     kind: Kind
     digest: bytes
     pieces: list[Pixels]
-    piece_tokens: int
+    forms: Sequence[Form]
     wording: str
     times: Sequence[int]
     original_size: Size
@@ -46,7 +56,7 @@ class Item:
 
     @property
     def tokens(self) -> int:
-        return len(self.pieces) * self.piece_tokens
+        return sum(form.tokens for form in self.forms)
 
     @property
     def nbytes(self) -> int:
@@ -64,8 +74,8 @@ class Reader:
     def __init__(self, config: EngineConfig, spec: VisionSpec) -> None:
         self.cache: Cache[Item] = Cache(PIXEL_CACHE_BYTES)
         """Every turn of a conversation sends its pictures again. They are hashed each time, but decoded once."""
-        self._config = config
-        self._layout = (Tiles if spec.tile else Grid)(config.model_path, spec)
+        self._config, self._spec = config, spec
+        self._layout = LAYOUTS[spec.cutting.layout](config.model_path, spec)
         self._fetcher = Fetcher(config.allowed_media_dir, config.allowed_media_host)
         self._decoders = threading.Semaphore(DECODERS)
 
@@ -74,11 +84,15 @@ class Reader:
     ) -> list[Item]:
         """One request's pictures, then its videos. `field` names the chat's messages, or else the prompt."""
         max_pixels = min(max_pixels or self._config.max_pixels, self._config.max_pixels)
+        if len(images) > 1 and self._spec.cutting.most_tiles:
+            max_pixels = 1  # no room for tiles
         video_tokens = self._config.max_request_tokens // 2 // max(len(videos), 1)
         groups: dict[Kind, Sequence[object]] = {"image": images, "video": videos}
         items: list[Item] = []
         for kind, sources in groups.items():
             where = field if field == "messages" else f"{kind}_data"
+            if sources and kind == "video" and self._spec.video_token is None:
+                raise RequestError(f"{self._config.served_model_name} takes no video. Send frames as pictures.", where)
             if len(sources) > MAX_COUNT[kind]:
                 raise RequestError(f"{where} has {len(sources)} {NOUNS[kind]}s; the limit is {MAX_COUNT[kind]}.", where)
             for index, source in enumerate(sources):
@@ -120,11 +134,9 @@ class Reader:
             else:
                 picture = Picture(content)
                 size, plan = picture.size, self._layout.picture(picture, max_pixels)
-            self._check_room(plan.pieces * plan.piece_tokens, used, plan.size)
+            self._check_room(sum(form.tokens for form in plan.forms), used, plan.size)
             pieces = plan.cut()
-        item = Item(
-            kind, hashed.digest(), pieces, plan.piece_tokens, plan.wording, plan.times, size, plan.size, plan.frames
-        )
+        item = Item(kind, hashed.digest(), pieces, plan.forms, plan.wording, plan.times, size, plan.size, plan.frames)
         self.cache.put(item.digest, item)
         return item
 

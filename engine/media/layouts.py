@@ -1,65 +1,25 @@
-"""How each kind of tower wants a picture or a video sized, cut up and worded in the prompt.
+"""How Qwen, Pixtral and Idefics3 want a picture or a video sized, cut up and worded in the prompt.
 
 The arithmetic gives the same pixels as transformers' Pillow processors.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from PIL import Image
 
 from engine.errors import OutpostError
 from engine.media.pictures import Picture, Size
+from engine.media.plans import Form, Pixels, Plan, read_settings, spread
 from engine.media.resize import resize
 from engine.media.video import Video
-from engine.models.spec import read_json
 from engine.models.vision import VisionSpec
 
 MAX_SAMPLED_FRAMES = 64
-
-Pixels = NDArray[np.uint8]
-"""[frames, height, width, 3]: one piece, which the tower encodes on its own."""
-
-
-@dataclass(frozen=True)
-class Plan:
-    """What will become of a picture or a video. It is known before any pixel is decoded."""
-
-    size: Size
-    """The size that the model sees."""
-    pieces: int
-    piece_tokens: int
-    wording: str
-    """What takes the placeholder's place in the prompt, with {0} for each piece."""
-    cut: Callable[[], list[Pixels]]
-    frames: int = 1
-    times: Sequence[int] = ()
-    """Where the pieces share their rows' and columns' positions, each one's position in time."""
-
-
-def read_settings(folder: str | Path, kind: str) -> dict[str, Any]:
-    """The checkpoint's settings for the "image" or "video" processor, from either place where they are kept."""
-    shared = Path(folder, "processor_config.json")
-    own = Path(folder, "preprocessor_config.json" if kind == "image" else "video_preprocessor_config.json")
-    nested = read_json(shared).get(f"{kind}_processor") if shared.exists() else None
-    settings = nested or (read_json(own) if own.exists() else {})
-    return {key: value for key, value in settings.items() if value is not None}
-
-
-def read_levels(folder: str | Path, spec: VisionSpec) -> tuple[list[float], list[float]]:
-    """Each channel's mean and standard deviation."""
-    settings, clip = read_settings(folder, "image"), not (spec.tile or spec.timestamps)
-    mean = settings.get("image_mean", [0.48145466, 0.4578275, 0.40821073] if clip else 0.5)
-    std = settings.get("image_std", [0.26862954, 0.26130258, 0.27577711] if clip else 0.5)
-    if not settings.get("do_normalize", True):
-        mean, std = 0, 1
-    return (np.ones(3) * mean).tolist(), (np.ones(3) * std).tolist()
 
 
 class Grid:
@@ -82,7 +42,7 @@ class Grid:
         def cut() -> list[Pixels]:
             return [np.asarray(resize(picture.decode(max(size)), size, self._resample))[None]]
 
-        return Plan(size, 1, self._tokens(size), "{0}", cut)
+        return Plan(size, [self._form(size)], "{0}", cut)
 
     def video(self, video: Video, max_pixels: int, max_tokens: int) -> Plan:
         spec, (least, most) = self._spec, self._video_range
@@ -90,7 +50,7 @@ class Grid:
         count = min(wanted, MAX_SAMPLED_FRAMES, video.frames)
         # Frames shrink to fit `max_tokens`; below 16 tokens they would show nothing, so there are fewer instead.
         pieces = max(min(count // spec.frames, max_tokens // 16), 1)
-        indices = _spread(video.frames, pieces * spec.frames)
+        indices = spread(video.frames, pieces * spec.frames)
         if spec.timestamps:
             least, most = least / len(indices), most / len(indices)
         size = self._fit(video.size, least, min(most, max_pixels, max_tokens // pieces * spec.cell**2))
@@ -102,13 +62,13 @@ class Grid:
         if spec.timestamps:
             seconds = (np.array(indices) / video.rate).reshape(pieces, -1).mean(1)
             wording = "".join(f"<{second:.1f} seconds><|vision_start|>{{0}}<|vision_end|>" for second in seconds)
-            return Plan(size, pieces, self._tokens(size), wording, cut, len(indices))
+            return Plan(size, [self._form(size)] * pieces, wording, cut, len(indices))
         step = spec.positions_per_second * max(video.frames / video.rate / pieces, 1e-9) or 1
         times = (np.arange(pieces, dtype=np.float32) * np.float32(step)).astype(int).tolist()
-        return Plan(size, pieces, self._tokens(size), "{0}" * pieces, cut, len(indices), times)
+        return Plan(size, [self._form(size)] * pieces, "{0}" * pieces, cut, len(indices), times)
 
-    def _tokens(self, size: Size) -> int:
-        return size[0] * size[1] // self._spec.cell**2
+    def _form(self, size: Size) -> Form:
+        return Form(size[0] * size[1] // self._spec.cell**2)
 
     def _fit(self, size: Size, least: float, most: float) -> Size:
         """The nearest size in whole tokens, of about the same shape, whose area is in range. `most` always holds."""
@@ -123,6 +83,28 @@ class Grid:
         return width, height
 
 
+class Rows:
+    """Pixtral's: a picture is one piece of any size, and a token of text ends each row."""
+
+    def __init__(self, folder: str | Path, spec: VisionSpec) -> None:
+        settings = read_settings(folder, "image")
+        self._cell, self._longest = spec.cell, settings.get("size", {}).get("longest_edge", 1024)
+        self._resample = settings.get("resample", Image.Resampling.BICUBIC)
+
+    def picture(self, picture: Picture, max_pixels: int) -> Plan:
+        cell, ratio = self._cell, max(max(picture.size) / self._longest, 1)
+        sides = [max(math.ceil(math.floor(side / ratio) / cell), 1) for side in picture.size]
+        if (excess := math.prod(sides) / (most := max(max_pixels // cell**2, 1))) > 1:
+            sides = [max(min(int(side / math.sqrt(excess)), most), 1) for side in sides]
+        columns, rows = sides
+        size = columns * cell, rows * cell
+
+        def cut() -> list[Pixels]:
+            return [np.asarray(resize(picture.decode(max(size)), size, self._resample))[None]]
+
+        return Plan(size, [Form(columns * rows, runs=rows)], "[IMG_BREAK]".join(["{0}"] * rows) + "[IMG_END]", cut)
+
+
 class Tiles:
     """Idefics3's: a picture is a grid of square pieces and then one of the whole. A video is a piece for each frame."""
 
@@ -132,7 +114,7 @@ class Tiles:
 
     def __init__(self, folder: str | Path, spec: VisionSpec) -> None:
         settings = read_settings(folder, "image")
-        self._tile, self._tokens = spec.tile, (spec.tile // spec.cell) ** 2
+        self._tile, self._tokens = spec.tile, spec.tile_tokens
         self._longest = settings.get("size", {}).get("longest_edge", 4 * spec.tile)
         self._split = settings.get("do_image_splitting", True)
         self._resample = settings.get("resample", Image.Resampling.LANCZOS)
@@ -160,14 +142,15 @@ class Tiles:
             f"{self._MARK}<row_{row + 1}_col_{column + 1}>{{0}}" + "\n" * (column + 1 == columns)
             for row, column in places
         )
-        return Plan(size, len(places) + 1, self._tokens, "".join(labels) + "\n" * split + self._WHOLE, cut)
+        wording = "".join(labels) + "\n" * split + self._WHOLE
+        return Plan(size, [Form(self._tokens)] * (len(places) + 1), wording, cut)
 
     def video(self, video: Video, max_pixels: int, max_tokens: int) -> Plan:
         """Worded as SmolVLM2 was trained."""
         seconds, size = video.frames / video.rate, (self._tile, self._tile)
         room = max_tokens // (self._tokens + 16)  # a frame's label takes some too
         count = max(min(round(seconds * self.FRAMES_PER_SECOND), MAX_SAMPLED_FRAMES, video.frames, room), 1)
-        indices = _spread(video.frames, count)
+        indices = spread(video.frames, count)
         length = timedelta(seconds=int(seconds))
         wording = f"You are provided the following series of {_spell(count)} frames from a {length} [H:MM:SS] video.\n"
         for index in indices:
@@ -176,7 +159,7 @@ class Tiles:
         def cut() -> list[Pixels]:
             return [frame[None] for frame in _resized(video, indices, size, self._resample)]
 
-        return Plan(size, count, self._tokens, wording + "\n\n", cut, count)
+        return Plan(size, [Form(self._tokens)] * count, wording + "\n\n", cut, count)
 
     def _cover(self, size: Size, longest: int) -> tuple[Size, Size]:
         """`size` scaled so that its long side is `longest`, and the columns and rows of tiles that it then takes."""
@@ -195,10 +178,6 @@ def _pixel_range(settings: dict[str, Any], default: tuple[float, float]) -> tupl
     size = settings.get("size", {})
     least = settings.get("min_pixels") or size.get("shortest_edge") or size.get("min_pixels") or default[0]
     return least, settings.get("max_pixels") or size.get("longest_edge") or size.get("max_pixels") or default[1]
-
-
-def _spread(frames: int, count: int) -> list[int]:
-    return [round(index) for index in np.linspace(0, frames - 1, count).tolist()]
 
 
 def _resized(video: Video, indices: Sequence[int], size: Size, resample: int) -> Iterator[Pixels]:

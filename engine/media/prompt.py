@@ -1,7 +1,7 @@
 """Puts pictures and videos in their placeholders' places in a prompt.
 
-A placeholder becomes its item's wording, which has one placeholder token for each piece. Each of those then becomes
-as many as the piece has tokens, and a span that carries the pixels to the engine thread.
+A placeholder becomes its item's wording, which has one placeholder token for each run of features. Each of those then
+becomes as many as the run has tokens, and a span that carries the pixels to the engine thread.
 """
 
 import re
@@ -13,11 +13,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.errors import RequestError
+from engine.errors import OutpostError, RequestError
 from engine.media.items import NOUNS, Item, Kind
-from engine.media.layouts import Pixels
+from engine.media.plans import Form, Pixels
 from engine.models.vision import VisionSpec
 from engine.scheduling.request import Span
+from engine.text.tokenizer import Tokenizer
 
 BREAK = "\ufdd0"
 """A noncharacter. The text on either side is tokenised apart, so a placeholder with one inside is plain text."""
@@ -29,6 +30,9 @@ Encode = Callable[[str, bool], list[int]]
 @dataclass(frozen=True)
 class Piece(Span):
     pixels: Pixels = field(compare=False, repr=False)
+    form: Form
+    first: int = 0
+    """The first of the piece's features that this span holds."""
 
 
 @dataclass(frozen=True)
@@ -42,30 +46,47 @@ class Prompt:
 
 
 class Placer:
-    def __init__(self, spec: VisionSpec, spell: Callable[[int], str | None] | None) -> None:
-        """`spell` gives a token's text, if there is a tokenizer."""
-        self._spec = spec
-        self._ids: dict[Kind, int] = {"image": spec.image_token, "video": spec.video_token}
-        self._tokens = {kind: (spell and spell(token)) or f"<|{kind}_pad|>" for kind, token in self._ids.items()}
+    def __init__(self, spec: VisionSpec, tokenizer: Tokenizer | None) -> None:
+        self._spec, cutting = spec, spec.cutting
+        image: int | None = tokenizer.token_id(cutting.token) if tokenizer and cutting.token else spec.image_token
+        if image is None:
+            raise OutpostError(f"The tokenizer has no {cutting.token}.", "Download the model again.")
+        self.ids: dict[Kind, int] = {"image": image}
+        if spec.video_token is not None:
+            self.ids["video"] = image if spec.video_token == spec.image_token else spec.video_token
+        self._tokens = {
+            kind: (tokenizer and tokenizer.backend.id_to_token(token)) or f"<|{kind}_pad|>"
+            for kind, token in self.ids.items()
+        }
         self.placeholders = self._tokens.copy()
-        if spec.tile:
+        self.placeholders["image"] = cutting.placeholder or self._tokens["image"]
+        self._as_text: dict[str, str] = {}
+        """The parts of a message that the chat template may not know."""
+        if spec.video_token == spec.image_token:
             self.placeholders["video"] = "<video>"
+            self._as_text["video"] = "<video>" if cutting.layout == "tiles" else "<video>\n"
+        if cutting.plain_template:
+            self._as_text["image"] = cutting.placeholder + "\n"
+        # LLaVA's templates leave the token that opens every prompt to the tokenizer.
+        self._opening = tokenizer.encode("")[:1] if tokenizer and spec.cutting.layout != "grid" else []
         # Qwen3-VL's wording marks each frame's start and end, in place of the template's marks around the video.
-        wrapped = [f"<|vision_start|>{self._tokens['video']}<|vision_end|>"] * spec.timestamps
+        wrapped = [f"<|vision_start|>{self._tokens['video']}<|vision_end|>"] if spec.timestamps else []
         self._pattern = re.compile("|".join(map(re.escape, [*wrapped, *self.placeholders.values()])))
 
     def prepare_messages(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """Makes them ready for the chat template, which then writes the only placeholders."""
         escaped: list[dict[str, Any]] = self.escape(messages)
-        for message in escaped if self._spec.tile else ():  # not all of this family's templates know video
-            video = {"type": "text", "text": self.placeholders["video"]}
-            message["content"] = [video if part["type"] == "video" else part for part in message["content"]]
+        for message in escaped:
+            message["content"] = [
+                {"type": "text", "text": self._as_text[part["type"]]} if part["type"] in self._as_text else part
+                for part in message["content"]
+            ]
         return escaped
 
     def escape(self, value: Any) -> Any:
         """A copy of JSON data, such as a chat's messages, in which typed placeholders will stay text."""
         if isinstance(value, str):
-            for placeholder in self.placeholders.values():
+            for placeholder in {*self.placeholders.values(), *self._tokens.values()}:
                 value = value.replace(placeholder, placeholder[0] + BREAK + placeholder[1:])
         elif isinstance(value, list):
             return [self.escape(each) for each in value]
@@ -81,7 +102,9 @@ class Placer:
                 prompt, ordered = self._word(prompt, items, where)
             first, *others = prompt.split(BREAK)
             tokens = encode(first, True) + [token for text in others for token in encode(text, False)]
-        elif sum(prompt.count(token) for token in set(self._ids.values())) > len(items) > 0:
+            if where == "messages" and tokens[:1] != self._opening:
+                tokens = self._opening + tokens
+        elif sum(prompt.count(token) for token in set(self.ids.values())) > len(items) > 0:
             tokens, expanded = prompt, True
         else:
             tokens = self._word_ids(prompt, items, encode, where) if items else prompt
@@ -90,14 +113,14 @@ class Placer:
         tokens, placed = self._expand(tokens, ordered, expanded, where)
         spans = tuple(span for span, _ in placed)
         reports = [item.report() for item in items]
-        if self._spec.tile:
+        if self._spec.cutting.layout != "grid":
             return Prompt(tokens, spans, media=reports)
         positions = self._positions(len(tokens), placed)
         return Prompt(tokens, spans, positions, int(positions.max()) + 1 - len(tokens), reports)
 
     def _word(self, text: str, items: list[Item], where: str) -> tuple[str, list[Item]]:
         """The text with each item's wording, and the items in the order of their placeholders."""
-        waiting = {kind: deque(item for item in items if item.kind == kind) for kind in self._ids}
+        waiting = {kind: deque(item for item in items if item.kind == kind) for kind in self.ids}
         for kind, placeholder in self.placeholders.items():
             _check_count(text.count(placeholder), len(waiting[kind]), kind, placeholder, where)
         ordered = []
@@ -110,16 +133,16 @@ class Placer:
         return self._pattern.sub(word, text), ordered
 
     def _word_ids(self, ids: list[int], items: list[Item], encode: Encode, where: str) -> list[int]:
-        wordings: dict[int, deque[list[int]]] = {token: deque() for token in self._ids.values()}
+        wordings: dict[int, deque[list[int]]] = {token: deque() for token in self.ids.values()}
         for item in items:
-            token = self._ids[item.kind]
+            token = self.ids[item.kind]
             if not item.wording.format(""):
                 wordings[token].append([token] * len(item.pieces))
             elif item.kind == "image":
                 wordings[token].append(encode(item.wording.format(self._tokens["image"]), False))
             else:
                 raise RequestError(f"This model's video needs a text prompt, or {where} that are expanded.", where)
-        for kind, token in self._ids.items():
+        for kind, token in self.ids.items():
             _check_count(ids.count(token), len(wordings[token]), kind, f"token {token}", where)
         return [each for token in ids for each in (wordings[token].popleft() if token in wordings else (token,))]
 
@@ -127,9 +150,10 @@ class Placer:
         self, given: list[int], items: list[Item], expanded: bool, where: str
     ) -> tuple[list[int], list[tuple[Piece, int | None]]]:
         """The whole prompt, and each piece's span with its position in time if it goes on from the one before."""
-        waiting: dict[int, deque[tuple[Item, int]]] = {token: deque() for token in self._ids.values()}
+        waiting: dict[int, deque[tuple[Item, int, int]]] = {token: deque() for token in self.ids.values()}
         for item in items:
-            waiting[self._ids[item.kind]].extend((item, number) for number in range(len(item.pieces)))
+            for number, form in enumerate(item.forms):
+                waiting[self.ids[item.kind]].extend((item, number, row) for row in range(form.runs))
         sizes = ", ".join(str(item.tokens) for item in items)
         mismatch = RequestError(
             f"The placeholders in {where} do not fit its pictures and videos: give one each, or {sizes}.", where
@@ -145,11 +169,14 @@ class Placer:
                 continue
             if not waiting[token]:
                 raise mismatch
-            item, number = waiting[token].popleft()
-            run, step = [token] * item.piece_tokens, item.piece_tokens if expanded else 1
+            item, number, row = waiting[token].popleft()
+            form = item.forms[number]
+            run = [token] * (form.tokens // form.runs)
+            step = len(run) if expanded else 1
             if given[index : index + step] != run[:step]:
                 raise mismatch
-            span = Piece(len(tokens), len(tokens) + len(run), item.digest + b"%d" % number, item.pieces[number])
+            digest, pixels = item.digest + b"%d" % number, item.pieces[number]
+            span = Piece(len(tokens), len(tokens) + len(run), digest, pixels, form, row * len(run))
             placed.append((span, item.times[number] if number and item.times else None))
             tokens += run
             index += step

@@ -6,7 +6,8 @@ library checks each file, but reads only whole tensors that way, and an embeddin
 
 import json
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -14,8 +15,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from engine.errors import OutpostError
+from engine.models.renames import our_name
 from engine.models.spec import read_json
-from engine.models.vision import our_name
 
 DTYPES = {
     "F64": torch.float64,
@@ -54,10 +55,29 @@ class Stored:
         return data.view(dtype).view(shape)
 
 
+@dataclass(frozen=True)
+class Derived(Stored):
+    """Stands in the checkpoint for a tensor that is worked out from others."""
+
+    rows: Callable[[int, int], Tensor]
+
+    def read(self, start: int = 0, stop: int | None = None) -> Tensor:
+        return self.rows(start, min(stop or self.shape[0], self.shape[0]))
+
+
 class Checkpoint:
     def __init__(self, folder: str | Path) -> None:
         self.folder = Path(folder)
         self.unused = {our_name(tensor.name): tensor for path in self._files() for tensor in _list_tensors(path)}
+        if grouped := [name for name in self.unused if name.endswith((".wqkv.weight", ".wqkv.bias"))]:
+            # Once split, they are a Llama's tensors, and `toolkit quantize` writes them under a Llama's names.
+            self.unused = {name: replace(stored, name=name) for name, stored in self.unused.items()}
+        for name in grouped:
+            self._ungroup(name)
+
+    def derive(self, name: str, shape: tuple[int, ...], rows: Callable[[int, int], Tensor]) -> None:
+        """Adds a tensor, of which `rows` gives those from a start to a stop."""
+        self.unused[name] = Derived(name, self.folder, 0, "F32", shape, rows)
 
     def take(self, name: str, shape: tuple[int, ...] | None = None) -> Stored:
         """Finds a tensor and counts it as used."""
@@ -70,6 +90,29 @@ class Checkpoint:
                 "Use the config.json that was published with these weights.",
             )
         return stored
+
+    def _ungroup(self, name: str) -> None:
+        """InternLM2 has one matrix that holds, for each KV head in turn, its query heads, its key and its value."""
+        config = read_json(self.folder / "config.json")
+        config = config.get("llm_config", config)
+        heads, width = config["num_attention_heads"], config["hidden_size"]
+        group, head = heads // (config.get("num_key_value_heads") or heads), width // heads
+        columns = (width,) if name.endswith("weight") else ()
+        stored = self.take(name, (width // group * (group + 2), *columns))
+
+        def part(letter: str, first: int, count: int) -> None:
+            size, stride = count * head, (group + 2) * head
+
+            def rows(start: int, stop: int) -> Tensor:
+                begins = (index * stride + first * head for index in range(start // size, -(-stop // size)))
+                return torch.cat([stored.read(at, at + size) for at in begins])[start % size :][: stop - start]
+
+            ours = name.replace("attention.wqkv", f"self_attn.{letter}_proj")
+            self.derive(ours, (width // group * count, *columns), rows)
+
+        part("q", 0, group)
+        part("k", group, 1)
+        part("v", group + 1, 1)
 
     def _files(self) -> list[Path]:
         index, single = self.folder / "model.safetensors.index.json", self.folder / "model.safetensors"

@@ -7,7 +7,7 @@ from typing import Any
 
 from engine.errors import OutpostError
 
-KINDS = ("default", "linear", "llama3", "mrope", "yarn")
+KINDS = ("default", "dynamic", "linear", "llama3", "mrope", "yarn")
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ def read_rope(config: Mapping[str, Any], head_dim: int) -> Rope:
     base = float(settings.get("rope_theta") or config.get("rope_theta") or 10_000.0)
     plain = [base ** (-2 * pair / head_dim) for pair in range(head_dim // 2)]
     axes = _axes(settings, len(plain))
-    if kind in ("default", "mrope"):
+    if kind in ("default", "dynamic", "mrope"):  # "dynamic" scales only past max_position_embeddings, where we stop
         return Rope(tuple(plain), axes)
 
     trained = settings.get("original_max_position_embeddings") or config["max_position_embeddings"]

@@ -8,9 +8,10 @@ from typing import Any
 
 from engine.errors import OutpostError
 from engine.hosted.spec import HOSTED_FAMILIES, Hosted, read_hosted
+from engine.models.families import RENAMED_DECODERS, VISION_FAMILIES, split_config, unsupported
 from engine.models.rope import Rope, read_rope
 from engine.models.scheme import Scheme, read_scheme
-from engine.models.vision import VISION_FAMILIES, VisionSpec, split_config
+from engine.models.vision import VisionSpec
 
 
 @dataclass(frozen=True)
@@ -99,10 +100,7 @@ def _parse(config: Mapping[str, Any]) -> ModelSpec:
     config, vision = split_config(config)
     family = FAMILIES.get(config["model_type"])
     if family is None:
-        raise OutpostError(
-            f"Models of type {config['model_type']!r} are not supported.",
-            f"Choose one of these types: {', '.join([*FAMILIES, *VISION_FAMILIES, *HOSTED_FAMILIES])}.",
-        )
+        raise unsupported(config["model_type"], [*FAMILIES, *RENAMED_DECODERS, *VISION_FAMILIES, *HOSTED_FAMILIES])
     if config.get("hidden_act", "silu") != "silu":
         raise OutpostError(f"The activation {config['hidden_act']!r} is not supported.", "Choose a model with SiLU.")
     hidden_size, heads = int(config["hidden_size"]), int(config["num_attention_heads"])

@@ -5,6 +5,8 @@ windowed and full attention are one launch over runs of patches. Nothing here wa
 """
 
 from collections.abc import Sequence
+from copy import copy
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -15,9 +17,7 @@ from torch import Tensor
 from engine.models.tower_weights import LayerNorm, Merger, TowerWeights
 from engine.models.vision import VisionSpec
 from engine.ops.interface import Linear, Norm, Ops
-from engine.tower_footprint import tower_buffer_width
-
-ROPE_BASE = 10_000.0
+from engine.tower_footprint import tower_buffer_width, tower_patches
 
 
 class Tower:
@@ -32,13 +32,24 @@ class Tower:
     ) -> None:
         """Has room for `tokens` in one call. Levels from 0 to 1 are normalised by each channel's `mean` and `std`."""
         self.spec, self.weights, self.ops = spec, weights, ops
-        self._device, patches = weights.patches.device, tokens * spec.merge**2
+        self._device, patches = weights.patches.device, tower_patches(spec, tokens)
         self._hidden = weights.patches.new_empty(patches, spec.width)
         self._buffer = weights.patches.new_empty(patches * tower_buffer_width(spec))
         means, deviations = (torch.tensor(each, device=self._device).view(3, 1, 1, 1) for each in (mean, std))
         self._gain, self._offset = 1 / (255 * deviations), -means / deviations
         quarter = spec.width // spec.heads // 4
-        self._frequencies = ROPE_BASE ** (-torch.arange(quarter, device=self._device) / quarter)
+        steps = torch.arange(quarter, device=self._device) + torch.tensor([[0], [spec.staggered_rope / 2]]).to(
+            self._device
+        )
+        self._frequencies = spec.rope_base ** (-steps / quarter)
+
+    def pooling(self, side: int) -> "Tower":
+        """The same tower and buffers, for tokens that are the average of `side` x `side` patches."""
+        if side == 1:
+            return self
+        pooled = copy(self)
+        pooled.spec = replace(self.spec, merge=side, averaged=True)
+        return pooled
 
     def encode(self, pixels: Tensor, depth: int | None = None) -> Tensor:
         """From uint8 [pictures, frames, height, width, 3] to [pictures, 1 + early layers, tokens, decoder's width].
@@ -52,6 +63,13 @@ class Tower:
         windows = self._runs(np.tile(window_sizes, count))
         whole = self._runs(np.full(count, rows * columns))
         hidden = self._embed(pixels.to(self._device), rows, columns, order_here)
+        if weights.class_token is not None:
+            tokens = weights.class_token.expand(count, 1, -1)
+            joined = torch.cat((tokens, hidden.view(count, -1, spec.width)), 1).flatten(0, 1)
+            hidden = self._hidden[: len(joined)].copy_(joined)
+            del joined
+        if weights.first_norm:
+            hidden.copy_(_normalise(hidden, weights.first_norm))
         rotation = None if spec.tile else self._rotation(np.tile(order, count), columns)
 
         early: list[Tensor] = []
@@ -59,6 +77,8 @@ class Tower:
         attention = _Attention(self._buffer, len(hidden), spec, rotation)
         for index, block in enumerate(weights.blocks[:depth]):
             self._linear(hidden, block.attention_norm, block.qkv, attention.qkv)
+            for norm, part in zip(block.qk_norms, attention.qkv.chunk(3, 1), strict=False) if block.qk_norms else ():
+                part.copy_(_normalise(part, norm))
             attended = attention.run(self.ops, *(whole if index in spec.full_layers else windows))
             self.ops.linear(attended, block.output, hidden, add=True)
             self._linear(hidden, block.mlp_norm, block.up, inner)
@@ -67,6 +87,8 @@ class Tower:
             if index in spec.early_layers:
                 early.append(self._merge(hidden, weights.early_mergers[len(early)]))
 
+        if weights.class_token is not None:
+            hidden = hidden.view(count, -1, spec.width)[:, 1:].flatten(0, 1)
         features = [self._merge(hidden, weights.merger), *early]
         out = hidden.new_empty(count, len(features), rows * columns, features[0].shape[1])
         for level, merged in enumerate(features):
@@ -75,7 +97,7 @@ class Tower:
 
     def _runs(self, tokens: NDArray[np.int64]) -> tuple[Tensor, int]:
         """Where each run of patches starts, and the longest one's length."""
-        patches = tokens * self.spec.merge**2
+        patches = tokens * self.spec.merge**2 + (self.weights.class_token is not None)
         return torch.tensor([0, *patches.cumsum().tolist()], dtype=torch.int32, device=self._device), int(patches.max())
 
     def _embed(self, pixels: Tensor, rows: int, columns: int, order: Tensor) -> Tensor:
@@ -113,8 +135,10 @@ class Tower:
             self.ops.linear(_normalise(x, norm), layer, out)
 
     def _merge(self, hidden: Tensor, merger: Merger) -> Tensor:
-        x = _normalise(hidden.view(-1, len(merger.norm.weight)), merger.norm)
-        x = x.view(-1, self.spec.width * self.spec.merge**2)
+        spec = self.spec
+        x = _normalise(hidden, merger.patch_norm) if merger.patch_norm else hidden
+        x = x.view(-1, spec.merge**2, spec.width).mean(1) if spec.averaged else x.view(-1, spec.merged_width)
+        x = _normalise(x, merger.token_norm) if merger.token_norm else x
         for index, layer in enumerate(merger.layers):
             if index:
                 _activate(x, "gelu")

@@ -1,28 +1,27 @@
-"""Reads a vision-language checkpoint's config into the numbers that drive the tower. No torch.
+"""The numbers that drive the one vision tower, and the way a picture is cut up for it. No torch."""
 
-A family is one function here, which fills in a `VisionSpec`, and one row of `VISION_FAMILIES`.
-"""
+from dataclasses import dataclass
+from typing import Literal
 
-import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any
+Layout = Literal["grid", "rows", "tiles", "canvas", "mosaic", "square"]
+Fit = Literal["stretch", "crop", "pad", "shrink"]
+"""How a picture becomes a square. "pad" comes before resizing, and "shrink" pads after it."""
+Levels = tuple[tuple[float, ...], tuple[float, ...]]
+"""Each channel's mean, and its standard deviation."""
 
-Config = Mapping[str, Any]
-
-ACTIVATIONS = ("gelu", "gelu_pytorch_tanh", "quick_gelu")
-"""Of an ungated MLP. A gated one has SiLU."""
-
-PREFIXES = {"model.language_model.": "model.", "model.text_model.": "model.", "model.visual.": "visual."}
-"""Other spellings of tensor names, and ours."""
+CLIP_LEVELS = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+IMAGENET_LEVELS = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+HALVES = (0.5,), (0.5,)
 
 
 @dataclass(frozen=True)
 class Names:
-    """Where the checkpoint keeps a tower's tensors. The defaults are Qwen2-VL's."""
+    """Where the checkpoint keeps a tower's tensors; "" where it has none. The defaults are Qwen2-VL's."""
 
     patches: str = "visual.patch_embed.proj"
-    positions: str = "visual.pos_embed"
+    positions: str = "visual.pos_embed.weight"
+    class_token: str = ""
+    first_norm: str = ""
     blocks: str = "visual.blocks"
     norms: tuple[str, str] = ("norm1", "norm2")
     qkv: tuple[str, ...] = ("attn.qkv",)
@@ -30,10 +29,44 @@ class Names:
     up: tuple[str, ...] = ("mlp.fc1",)
     """Two names are a gate and its partner."""
     down: str = "mlp.fc2"
-    merger: tuple[str, ...] = ("visual.merger.ln_q", "visual.merger.mlp.0", "visual.merger.mlp.2")
-    """A norm, then one product or two."""
+    qk_norms: tuple[str, ...] = ()
+    """RMS norms over all heads together."""
+    scales: tuple[str, ...] = ()
+    """What each channel of the attention's output, and of the MLP's, is multiplied by."""
+    last_norm: str = "visual.merger.ln_q"
+    token_norm: str = ""
+    """Follows the merging of a token's patches."""
+    merger: tuple[str, ...] = ("visual.merger.mlp.0", "visual.merger.mlp.2")
     early_merger: tuple[str, ...] = ()
-    """Likewise, with {} for the merger's number."""
+    """A token norm and the products, with {} for the merger's number."""
+    newline: str = ""
+    """An embedding that ends a row of tokens."""
+    skipped: tuple[str, ...] = ()
+    """How the names begin of tensors that take no part in understanding a picture."""
+
+
+@dataclass(frozen=True)
+class Cutting:
+    """How pictures are sized, and worded in the prompt."""
+
+    layout: Layout = "grid"
+    fit: Fit = "stretch"
+    wording: str = "{0}"
+    """A picture's, with {0} for its tokens."""
+    token: str = ""
+    """The picture token's text, where config.json does not give its id."""
+    placeholder: str = ""
+    """What stands for a picture in a prompt, if not that token."""
+    plain_template: bool = False
+    """The chat template knows only text."""
+    grids: tuple[tuple[int, int], ...] = ()
+    """The columns and rows of tiles that a picture may be cut into."""
+    most_tiles: int = 0
+    """A mosaic's features are shrunk to about as many tiles' worth, and only a request's lone picture becomes one."""
+    video_pool: int = 1
+    """The patches along each side that are averaged in a video's frame."""
+    two_way: bool = False
+    """In the decoder, a picture's tokens all see one another."""
 
 
 @dataclass(frozen=True)
@@ -48,8 +81,12 @@ class VisionSpec:
     merge: int
     """Patches along a token's side."""
     image_token: int
-    video_token: int
+    video_token: int | None
+    """None if the model takes no video."""
     names: Names = Names()
+    cutting: Cutting = Cutting()
+    levels: Levels = CLIP_LEVELS
+    """Where the processor's config is silent."""
     frames: int = 1
     """Video frames in a patch."""
     tile: int = 0
@@ -57,7 +94,18 @@ class VisionSpec:
     rms_norm: bool = False
     norm_eps: float = 1e-6
     patch_bias: bool = False
+    qkv_bias: bool = True
+    block_bias: bool = True
+    """Of a block's other products."""
     merger_bias: bool = True
+    wide_merger: bool = False
+    """The merger's middle is as wide as its input, and not as the decoder."""
+    averaged: bool = False
+    """A token's patches are averaged, and not joined."""
+    token_norm_eps: float = 1e-6
+    rope_base: float = 10_000.0
+    staggered_rope: bool = False
+    """Columns turn at the frequencies between those of rows."""
     position_side: int = 0
     """The side of the learnt table of positions, if there is one."""
     window: int = 0
@@ -84,134 +132,15 @@ class VisionSpec:
         """Pixels along a token's side."""
         return self.patch * self.merge
 
+    @property
+    def tile_tokens(self) -> int:
+        return (self.tile // self.cell) ** 2
 
-def _qwen2(config: Config, **settings: Any) -> VisionSpec:
-    tower = config["vision_config"]
-    width = int(tower.get("embed_dim", 1280))
-    spec = VisionSpec(
-        depth=int(tower.get("depth", 32)),
-        width=width,
-        inner=int(width * tower.get("mlp_ratio", 4)),
-        heads=int(tower.get("num_heads", 16)),
-        activation=tower.get("hidden_act", "quick_gelu"),
-        patch=int(tower.get("patch_size", 14)),
-        merge=int(tower.get("spatial_merge_size", 2)),
-        frames=int(tower.get("temporal_patch_size", 2)),
-        image_token=int(config.get("image_token_id", 151655)),
-        video_token=int(config.get("video_token_id", 151656)),
-    )
-    return replace(spec, **settings)
+    @property
+    def merged_width(self) -> int:
+        return self.width if self.averaged else self.width * self.merge**2
 
-
-def _qwen2_5(config: Config) -> VisionSpec:
-    tower, spec = config["vision_config"], _qwen2(config)
-    return replace(
-        spec,
-        names=Names(up=("mlp.gate_proj", "mlp.up_proj"), down="mlp.down_proj"),
-        width=int(tower["hidden_size"]),
-        inner=int(tower.get("intermediate_size", 3420)),
-        activation=tower.get("hidden_act", "silu"),
-        rms_norm=True,
-        window=int(tower.get("window_size", 112)) // spec.cell,
-        full_layers=tuple(tower.get("fullatt_block_indexes", (7, 15, 23, 31))),
-        positions_per_second=float(tower.get("tokens_per_second", 4)),
-    )
-
-
-def _qwen3(config: Config) -> VisionSpec:
-    tower, parts = config["vision_config"], ("norm", "linear_fc1", "linear_fc2")
-    return _qwen2(
-        config,
-        names=Names(
-            up=("mlp.linear_fc1",),
-            down="mlp.linear_fc2",
-            merger=tuple(f"visual.merger.{part}" for part in parts),
-            early_merger=tuple(f"visual.deepstack_merger_list.{{}}.{part}" for part in parts),
-        ),
-        depth=int(tower.get("depth", 27)),
-        width=int(tower.get("hidden_size", 1152)),
-        inner=int(tower.get("intermediate_size", 4304)),
-        activation=tower.get("hidden_act", "gelu_pytorch_tanh"),
-        patch=int(tower.get("patch_size", 16)),
-        patch_bias=True,
-        position_side=math.isqrt(tower.get("num_position_embeddings", 2304)),
-        early_layers=tuple(tower.get("deepstack_visual_indexes", (8, 16, 24))),
-        timestamps=True,
-    )
-
-
-def _idefics3(config: Config) -> VisionSpec:
-    tower, token = config["vision_config"], int(config.get("image_token_id", 128257))
-    tile, patch = int(tower.get("image_size", 224)), int(tower.get("patch_size", 32))
-    return VisionSpec(
-        names=Names(
-            patches="model.vision_model.embeddings.patch_embedding",
-            positions="model.vision_model.embeddings.position_embedding",
-            blocks="model.vision_model.encoder.layers",
-            norms=("layer_norm1", "layer_norm2"),
-            qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-            output="self_attn.out_proj",
-            merger=("model.vision_model.post_layernorm", "model.connector.modality_projection.proj"),
-        ),
-        depth=int(tower.get("num_hidden_layers", 12)),
-        width=int(tower.get("hidden_size", 1152)),
-        inner=int(tower.get("intermediate_size", 3072)),
-        heads=int(tower.get("num_attention_heads", 16)),
-        activation=tower.get("hidden_act", "gelu_pytorch_tanh"),
-        patch=patch,
-        merge=int(config.get("scale_factor", 2)),
-        image_token=token,
-        video_token=token,
-        tile=tile,
-        norm_eps=float(tower.get("layer_norm_eps", 1e-6)),
-        patch_bias=True,
-        merger_bias=False,
-        position_side=tile // patch,
-    )
-
-
-@dataclass(frozen=True)
-class VisionFamily:
-    tower: Callable[[Config], VisionSpec]
-    decoder: Config
-    """What the decoder's config holds where it is silent."""
-    rope: Config = field(default_factory=dict)
-    """Likewise for its RoPE settings."""
-
-
-_QWEN2 = {"model_type": "qwen2", "rope_theta": 1e6, "rms_norm_eps": 1e-5}
-_LLAMA = {"model_type": "llama", "num_attention_heads": 32, "num_hidden_layers": 32, "max_position_embeddings": 2048}
-VISION_FAMILIES = {
-    "qwen2_vl": VisionFamily(_qwen2, _QWEN2, {"mrope_section": (16, 24, 24)}),
-    "qwen2_5_vl": VisionFamily(_qwen2_5, _QWEN2, {"mrope_section": (16, 24, 24)}),
-    "qwen3_vl": VisionFamily(
-        _qwen3, {"model_type": "qwen3", "rope_theta": 5e5}, {"mrope_section": (24, 20, 20), "mrope_interleaved": True}
-    ),
-    "idefics3": VisionFamily(_idefics3, _LLAMA),
-    "smolvlm": VisionFamily(_idefics3, _LLAMA),
-}
-
-
-def split_config(config: Config) -> tuple[Config, VisionSpec | None]:
-    """The config of the decoder, as a text model's would read, and the tower if there is one."""
-    family = VISION_FAMILIES.get(config["model_type"])
-    if family is None:
-        return config, None
-    tower = family.tower(config)
-    if tower.activation not in (("silu",) if tower.gated else ACTIVATIONS):
-        raise ValueError(f"the vision tower's activation {tower.activation!r} is not supported")
-    # Older configs keep the decoder's settings at the top, and some keep them in both places.
-    nested = {key: value for key, value in (config.get("text_config") or {}).items() if value is not None}
-    text = {**family.decoder, **config, **nested}
-    if text["model_type"].startswith(config["model_type"]):
-        text["model_type"] = family.decoder["model_type"]
-    text["tie_word_embeddings"] = config.get("tie_word_embeddings") or nested.get("tie_word_embeddings")
-    text["rope_scaling"] = {**family.rope, **(text.get("rope_scaling") or text.get("rope_parameters") or {})}
-    return text, tower
-
-
-def our_name(tensor: str) -> str:
-    for theirs, ours in PREFIXES.items():
-        if tensor.startswith(theirs):
-            return ours + tensor.removeprefix(theirs)
-    return tensor
+    def merger_shapes(self, out_width: int) -> list[tuple[int, int]]:
+        """Each product's outputs and inputs."""
+        middle = [self.merged_width if self.wide_merger else out_width] * (len(self.names.merger) - 1)
+        return list(zip([*middle, out_width], [self.merged_width, *middle], strict=True))

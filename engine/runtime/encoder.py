@@ -6,11 +6,12 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from engine.config import EngineConfig
 from engine.media.cache import Cache
-from engine.media.layouts import read_levels
+from engine.media.plans import Form, read_levels
 from engine.media.prompt import Piece
 from engine.models.spec import ModelSpec
 from engine.models.tower import Tower
@@ -68,14 +69,15 @@ class Encoder:
         return early
 
     def _features(self, pieces: list[Piece]) -> Iterator[tuple[bytes, Tensor | Finish]]:
-        missing: dict[tuple[int, ...], list[Piece]] = {}
+        missing: dict[tuple[tuple[int, ...], Form], list[Piece]] = {}
         for piece in pieces:
             if (features := self.cache.get(piece.digest)) is None:
-                missing.setdefault(piece.pixels.shape, []).append(piece)
+                missing.setdefault((piece.pixels.shape, piece.form), []).append(piece)
             else:
                 yield piece.digest, features
-        for alike in missing.values():
-            count = self._room // (alike[0].end - alike[0].start)
+        for ((_, height, width, _), _), alike in missing.items():
+            cell = self.tower.spec.cell
+            count = max(self._room // ((height // cell) * (width // cell)), 1)
             for start in range(0, len(alike), count):
                 batch = alike[start : start + count]
                 for piece, outcome in zip(batch, self._encode(batch), strict=True):
@@ -86,7 +88,7 @@ class Encoder:
     def _encode(self, pieces: list[Piece]) -> list[Tensor | Finish]:
         self.encoded += len(pieces)
         try:
-            features = self.tower.encode(torch.from_numpy(np.stack([piece.pixels for piece in pieces])))
+            features = self._see(torch.from_numpy(np.stack([piece.pixels for piece in pieces])), pieces[0].form)
             sound = features.flatten(1).sum(1, dtype=torch.float32).isfinite().tolist()  # the one wait for the device
             # A view would keep the whole batch alive, whatever the cache counts.
             apart = [each.clone() for each in features] if len(pieces) > 1 else features
@@ -100,6 +102,30 @@ class Encoder:
             log.error(NOT_A_NUMBER.message)
         return [each if fine else NOT_A_NUMBER for each, fine in zip(apart, sound, strict=True)]
 
+    def _see(self, pixels: Tensor, form: Form) -> Tensor:
+        """As `Tower.encode`, and then arranged as `form` says."""
+        if not (form.shrunk or form.newline):
+            return self.tower.pooling(form.pool).encode(pixels)
+        spec, newline = self.tower.spec, self.tower.weights.newline
+        assert newline is not None
+        count, side = len(pixels), spec.tile // spec.cell
+        tiles = pixels.unfold(2, spec.tile, spec.tile).unfold(3, spec.tile, spec.tile).permute(0, 2, 3, 1, 5, 6, 4)
+        rows, columns = tiles.shape[1:3]
+        grid = newline.new_empty(count, rows, side, columns, side, len(newline))
+        places = np.ndindex(count, rows, columns)
+        for batch in tiles.flatten(0, 2).split(self._room // spec.tile_tokens):
+            for features, (piece, row, column) in zip(self.tower.encode(batch), places, strict=False):
+                grid[piece, row, :, column] = features.view(side, side, -1)
+        left, top = form.margins
+        grid = grid.view(count, rows * side, columns * side, -1)[:, top : -top or None, left : -left or None]
+        if form.shrunk:
+            grid = F.interpolate(grid.permute(0, 3, 1, 2), form.shrunk[::-1], mode="bilinear").permute(0, 2, 3, 1)
+        if form.newline == "end":
+            grid = grid.flatten(1, 2)[:, None]
+        if form.newline:
+            grid = torch.cat((grid, newline.expand(count, grid.shape[1], 1, -1)), 2)
+        return grid.flatten(1, 2)[:, None]
+
 
 def _touched(step: list[Work], hidden: Tensor) -> Iterator[tuple[Piece, Tensor, slice]]:
     """Each piece that the step computes some of, with those rows of `hidden` and which of its tokens they are."""
@@ -109,6 +135,6 @@ def _touched(step: list[Work], hidden: Tensor) -> Iterator[tuple[Piece, Tensor, 
         for span in spans if spans and work.start < spans[-1].end else ():
             start, end = max(span.start, work.start), min(span.end, work.start + work.count)
             if start < end and isinstance(span, Piece):
-                shift = first - work.start
-                yield span, hidden[start + shift : end + shift], slice(start - span.start, end - span.start)
+                shift, own = first - work.start, span.first - span.start
+                yield span, hidden[start + shift : end + shift], slice(start + own, end + own)
         first += work.count

@@ -42,10 +42,10 @@ class Scene:
 
 
 def measure(engine: "Engine", prompts: Prompts, runs: int) -> tuple[dict[str, float], Scene]:
-    spec, reader = engine.core.spec, engine.intake.reader
-    assert spec.vision and reader
+    spec, reader, placer = engine.core.spec, engine.intake.reader, engine.intake.placer
+    assert reader and placer
     (item,) = reader.read([snapshot(0)], [], None, "input_ids")
-    placeholders = (spec.vision.image_token, spec.vision.video_token)
+    placeholders = placer.ids.values()
 
     def text(length: int) -> list[int]:
         return [0 if token in placeholders else token for token in prompts(length)]
@@ -58,7 +58,7 @@ def measure(engine: "Engine", prompts: Prompts, runs: int) -> tuple[dict[str, fl
     rounds = []
     for seed in range(1, runs + 2):
         url = "data:image/jpeg;base64," + base64.b64encode(snapshot(seed)).decode()
-        shown = text(LEAD_TOKENS) + [spec.vision.image_token] * item.tokens
+        shown = text(LEAD_TOKENS) + [placer.ids["image"]] * item.tokens
         began = time.perf_counter()
         reader.read([url], [], None, "input_ids")
         reading_ms = 1000 * (time.perf_counter() - began)
@@ -76,7 +76,8 @@ def measure(engine: "Engine", prompts: Prompts, runs: int) -> tuple[dict[str, fl
         )
     scene = Scene(shown + text(QUESTION_TOKENS), item.seen_size)
     figures = {key: median(each[key] for each in rounds[1:]) for key in rounds[0]}
-    work = operations(spec, len(item.pieces), item.pieces[0].shape[1:3], len(scene.prompt))
+    shape = item.pieces[0].shape[1:3]  # a mosaic is several pieces' worth
+    work = operations(spec, item.nbytes // item.pieces[0].nbytes, shape, len(scene.prompt))
     figures["picture_tflops"] = work / figures["picture_engine_ms"] / 1e9
     if engine.config.device == "cuda":
         figures["cublas_tflops"] = _cublas_tflops(engine.config, runs)
@@ -88,9 +89,11 @@ def operations(spec: ModelSpec, pieces: int, shape: tuple[int, ...], prompt_toke
     tower = spec.vision
     assert tower
     rows, columns = (side // tower.cell for side in shape)
-    merged, side = tower.width * tower.merge**2, tower.window or max(rows, columns)
+    side = tower.window or max(rows, columns)
     block = tower.width * (4 * tower.width + (2 + tower.gated) * tower.inner)
-    mergers = (1 + len(tower.early_layers)) * merged * (spec.hidden_size + (len(tower.names.merger) - 2) * merged)
+    mergers = (1 + len(tower.early_layers)) * sum(
+        outputs * inputs for outputs, inputs in tower.merger_shapes(spec.hidden_size)
+    )
     products = rows * columns * (tower.merge**2 * tower.depth * block + mergers)
 
     def pairs_along(tokens: int) -> int:

@@ -96,7 +96,8 @@ def bench(
 
         log.info("Timing transformers.")
         theirs = Baseline(config)
-        if scene:
+        # It knows the processors of Qwen and Idefics3.
+        if scene and plan.spec.vision and plan.spec.vision.cutting.layout in ("grid", "tiles"):
             report["baseline_picture_first_token_ms"] = typical(partial(theirs.picture_first_token_ms, scene), runs)
         if not only_pictures:
             report["baseline"] = theirs.method

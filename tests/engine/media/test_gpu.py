@@ -20,6 +20,12 @@ TOLERANCE = 0.25
         ("qwen2_vl", {}),
         ("qwen3_vl", {"chunked_prefill_size": 64}),
         ("smolvlm", {}),
+        ("llava-pixtral", {}),
+        ("llava_next_video", {"quantization": "int8"}),
+        ("llava_onevision", {}),
+        ("janus", {"dtype": "float16"}),
+        ("internvl", {}),
+        ("internvl_chat", {}),
     ],
     ids=str,
 )
@@ -30,4 +36,6 @@ def test_pictures_and_a_second_turn(tiny, gpu, family, settings):
         for turn in (text, text + " A cat. And what else?"):
             result = ask(engine, turn, [WIDE, TALL])
             model.assert_matches(result, model.inputs(turn, [WIDE, TALL]), TOLERANCE)
-        assert result["meta_info"]["cached_tokens"] > 100
+        assert result["meta_info"]["cached_tokens"] > result["meta_info"]["image_tokens"] - 16
+        if family.startswith("llava_"):  # their pictures' features are rearranged, but OneVision's only when alone
+            model.assert_matches(ask(engine, model.image, WIDE), model.inputs(model.image, [WIDE]), TOLERANCE)

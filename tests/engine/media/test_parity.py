@@ -4,6 +4,7 @@ import json
 import shutil
 from fractions import Fraction
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -16,12 +17,13 @@ from engine.api import Engine
 from engine.config import EngineConfig
 from engine.footprint import footprint
 from tests.quantized import write_awq, write_fp8
+from tests.towers import KIN
 from tests.vision import FAMILIES, Tiny, ask, encoded, film, picture, scores
 
 WIDE, TALL = picture(300, 170), picture(90, 150, seed=1)
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
+@pytest.fixture(scope="module", params=[*FAMILIES, *KIN])
 def model(request, tiny):
     return tiny(request.param)
 
@@ -58,20 +60,34 @@ def test_two_pictures_of_one_size_with_nothing_between(model, engine):
     assert scores(ask(engine, text, pair[::-1])) != pytest.approx(scores(result), abs=1e-2)
 
 
-@pytest.mark.parametrize("chunk", [7, 16, 33])
-def test_chunks_end_inside_a_picture(model, chunk):
+def cases(values, for_kin):
+    """The families that came later share the code that the other values would reach."""
+    return [*product(FAMILIES, values), *product(KIN, [for_kin])]
+
+
+@pytest.mark.parametrize(("family", "chunk"), cases([7, 16, 33], 23))
+def test_chunks_end_inside_a_picture(tiny, family, chunk):
+    model = tiny(family)
     text, square = f"Look: {model.image}Well?", picture(224, 224)
     with model.start(chunked_prefill_size=chunk) as engine:
         model.assert_matches(ask(engine, text, square), model.inputs(text, [square]))
-        assert engine.core.encoder.encoded == (1 if model.qwen else 10)
+        (item,) = engine.intake.reader.cache.values()
+        assert engine.core.encoder.encoded == len(item.pieces)  # each went through the tower once
 
 
 def test_video(model, engine):
     side = engine.core.spec.vision.tile or 2 * engine.core.spec.vision.cell
     frames = [picture(side * (1 + 3 * model.qwen), side, seed) for seed in range(20)]
     text = f"Film: {model.video}What happens?"
+    if engine.core.spec.vision.video_token is None:
+        with pytest.raises(ValueError, match="takes no video"):
+            ask(engine, text, videos=film(frames, rate=5))
+        return
     result = ask(engine, text, videos=film(frames, rate=5))
-    if model.qwen:
+    if model.family in KIN:
+        sampled = [0, 3, 5, 8, 11, 14, 16, 19]
+        inputs = model.inputs(text, frames=[frames[index] for index in sampled])
+    elif model.qwen:
         sampled = [0, 3, 5, 8, 11, 14, 16, 19]
         inputs = model.inputs(text, frames=[frames[i] for i in sampled], seconds=[i / 5 for i in sampled])
     else:
@@ -98,20 +114,22 @@ def test_token_ids_with_placeholders_single_or_expanded(model, engine):
     text = f"{model.image} or {model.image}?"
     expected = model.inputs(text, [TALL, WIDE])
     expanded = expected["input_ids"][0].tolist()
-    for ids in (model.tokenizer.encode(text), expanded):
+    for ids in (model.tokenizer.encode(text.replace(model.image, model.token)), expanded):
         model.assert_matches(ask(engine, images=[TALL, WIDE], input_ids=ids), expected)
     with pytest.raises(ValueError, match="do not fit"):
-        ask(engine, images=[WIDE, picture(700, 60)], input_ids=expanded)
+        ask(engine, images=[WIDE, picture(700, 60), TALL], input_ids=expanded)
 
 
-@pytest.mark.parametrize("quantization", ["none", "int8", "int4"])
-def test_the_plan_knows_the_weights_to_the_byte(model, quantization):
+@pytest.mark.parametrize(("family", "quantization"), cases(["none", "int8", "int4"], "int8"))
+def test_the_plan_knows_the_weights_to_the_byte(tiny, family, quantization, caplog):
+    model = tiny(family)
     for load_format in ("auto", "dummy"):
         with model.start(quantization=quantization, load_format=load_format) as engine:
             assert engine.core.weights_bytes == footprint(engine.core.spec, engine.config).weights
             result = ask(engine, model.image, TALL)
         if quantization == "int8" and load_format == "auto":
             model.assert_matches(result, model.inputs(model.image, [TALL]), tolerance=0.15)
+    assert not caplog.records  # every tensor was used, or knowingly skipped
 
 
 def test_old_and_new_checkpoints_are_one_model(qwen, tmp_path, caplog):

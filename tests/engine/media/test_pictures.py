@@ -14,12 +14,13 @@ from PIL import Image, ImageOps
 
 from engine.errors import RequestError
 from engine.media import video
+from engine.media.items import LAYOUTS
 from engine.media.layouts import Grid, Tiles
 from engine.media.pictures import Picture
 from engine.media.resize import resize
 from engine.media.video import Video
 from engine.models.spec import read_spec
-from tests.vision import encoded, film, picture
+from tests.vision import ask, encoded, film, picture
 
 RGB = picture(96, 64)
 GREY = RGB.convert("L")
@@ -164,10 +165,29 @@ def test_tiles_are_transformers(tiny):
         np.testing.assert_array_equal(found, np.transpose(expected, (0, 2, 3, 1)))
 
 
-@pytest.mark.parametrize(("family", "kind"), [("qwen2_5_vl", Grid), ("idefics3", Tiles)])
+def layout_of(model):
+    vision = read_spec(model.folder).vision
+    return LAYOUTS[vision.cutting.layout](model.folder, vision)
+
+
+CUT_UP = ["llava", "llava-siglip", "llava-pixtral", "llava_next", "llava_onevision", "janus", "internvl"]
+
+
+@pytest.mark.parametrize("family", CUT_UP)
+def test_any_shape_gets_transformers_tokens_and_thin_ones_an_answer(tiny, family):
+    model = tiny(family)
+    with model.start(max_pixels=10**6) as engine:
+        for size in [(48, 48), (96, 48), (30, 21), *sizes(6)]:
+            image = picture(*size)
+            model.assert_matches(ask(engine, model.image, image), model.inputs(model.image, [image]))
+        for size in ((1, 1), (60_000, 1), (2, 60_000)):
+            assert ask(engine, model.image, Image.new("RGB", size))["meta_info"]["image_tokens"]
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "idefics3", "llava-pixtral", "llava_onevision", "internvl"])
 @pytest.mark.parametrize("cap", [4096, 10_000, 200_000])
-def test_the_cap_holds_for_any_shape(tiny, family, kind, cap):
-    layout = kind(tiny(family).folder, read_spec(tiny(family).folder).vision)
+def test_the_cap_holds_for_any_shape(tiny, family, cap):
+    layout = layout_of(tiny(family))
     for size in [(2048, 9), (1, 60_000), (60_000, 1), (2000, 2000), *sizes(200)]:
         width, height = layout.picture(SimpleNamespace(size=size), cap).size
         assert 0 < width * height <= cap

@@ -1,19 +1,22 @@
 """Pictures through the server: reuse, limits, and what happens when something goes wrong."""
 
+import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
+import tokenizers
 import torch
 
+from engine.api import Engine, EngineConfig
 from engine.errors import RequestError
 from engine.media import items
 from engine.ops import select
 from tests.engine.media.mock import web
 from tests.engine.runtime.driving import Job, run
 from tests.serving import running, wait_until, wait_until_idle
-from tests.vision import FAMILIES, ask, data_url, encoded, film, picture, scores
+from tests.vision import FAMILIES, IDS, ask, data_url, encoded, film, picture, scores
 
 A, B = picture(140, 112), picture(140, 112, seed=1)
 
@@ -74,6 +77,33 @@ def test_a_typed_placeholder_stays_text(served, monkeypatch):
     ((span,), tokens), vision = (requests[0].spans, requests[0].tokens), served.engine.core.spec.vision
     assert served.engine.tokenizer.decode(tokens[: span.start]).endswith(typed + "<|vision_start|>")
     assert {vision.image_token, vision.video_token}.isdisjoint(tokens[: span.start])
+
+
+@pytest.mark.parametrize(
+    ("family", "template", "expected"),
+    [
+        ("llava", "{% for p in messages[0].content %}{{ p.text or '<image>' }}{% endfor %}", "<image>"),
+        ("internvl_chat", "{{ 'User: ' + messages[0].content }}", "User: <img><IMG_CONTEXT></img>\n"),
+    ],
+)
+def test_templates_that_omit_the_first_token_or_know_only_text(tiny, tmp_path, monkeypatch, family, template, expected):
+    model, requests, typed = tiny(family), [], "<image> or <IMG_CONTEXT>?" if "intern" in family else "<image>?"
+    shutil.copytree(model.folder, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "chat_template.jinja").write_text(template)
+    backend = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    opening = [("<|im_start|>", IDS["<|im_start|>"])]
+    backend.post_processor = tokenizers.processors.TemplateProcessing("<|im_start|> $A", special_tokens=opening)
+    backend.save(str(tmp_path / "tokenizer.json"))
+    with Engine(EngineConfig(str(tmp_path))) as engine, running(engine) as served:
+        submit = engine.core.submit
+        monkeypatch.setattr(engine.core, "submit", lambda request: (requests.append(request), submit(request)))
+        (report,) = chat(served, part(picture(48, 48)), typed).media
+    prompt = requests[0].tokens[: requests[0].prompt_length]
+    assert (
+        backend.decode(prompt, False)
+        == "<|im_start|>" + expected.replace(model.token, model.token * report["tokens"]) + typed
+    )
+    assert prompt.count(IDS[model.token]) == report["tokens"]
 
 
 def test_a_picture_from_a_tool_and_a_video_beside_it(served):

@@ -1,13 +1,69 @@
+import json
 import re
 from pathlib import Path
 
-from engine.models.spec import FAMILIES
-from engine.models.vision import VISION_FAMILIES
-from tests import vision
+import pytest
+
+from engine.errors import OutpostError
+from engine.models.families import RENAMED_DECODERS, VISION_FAMILIES
+from engine.models.spec import FAMILIES, read_spec
+from tests import towers, vision
+
+ADAPTERS = {*RENAMED_DECODERS, "internvl_chat", "interns1"}
+LLAVA = {
+    "model_type": "llava",
+    "vision_config": {"model_type": "clip_vision_model", "image_size": 336, "patch_size": 14},
+}
+
+
+def spec_of(folder, config):
+    (folder / "config.json").write_text(json.dumps(config))
+    return read_spec(folder)
 
 
 def test_the_docs_list_every_family_and_its_inputs():
     page = (Path(__file__).parents[3] / "docs/models.md").read_text()
-    listed = dict(re.findall(r"^\| `(\w+)` \| [^|]+ \| native \| ([^|]+) \|", page, re.MULTILINE))
-    assert listed == dict.fromkeys(FAMILIES, "text") | dict.fromkeys(VISION_FAMILIES, "text, pictures, video")
-    assert set(vision.FAMILIES) == set(VISION_FAMILIES)  # so each has its parity tests
+    rows = re.findall(r"^\| `(\w+)` \| [^|]+ \| (native|adapter) \| ([^|]+) \| (?:real|random) w", page, re.MULTILINE)
+    expected = dict.fromkeys([*FAMILIES, *RENAMED_DECODERS], "text")
+    config = {
+        "vision_config": {"hidden_size": 64, "image_size": 448, "patch_size": 14},
+        "llm_config": {"vocab_size": 9},
+    }
+    config |= {"image_grid_pinpoints": [], "ps_version": "v2"}
+    for name, family in VISION_FAMILIES.items():
+        expected[name] = "text, pictures" + ", video" * (family.tower(config).video_token is not None)
+    assert {name: inputs for name, _, inputs in rows} == expected
+    assert {name for name, route, _ in rows if route == "adapter"} == ADAPTERS
+    assert {*vision.FAMILIES, *towers.KIN} >= set(VISION_FAMILIES)  # so each has its parity tests
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"model_type": "kimi_vl"}, "(?s)'kimi_vl' are not supported. Kimi-VL needs code.*qwen2_5_vl.*internvl"),
+        ({"model_type": "deepseek_vl_v2"}, "DeepSeek-VL2 needs code"),
+        ({"model_type": "minicpmo"}, "MiniCPM-o needs code"),
+        (LLAVA | {"text_config": {"model_type": "phi"}}, "'phi' are not supported"),
+        (LLAVA | {"vision_config": {"model_type": "dinov2"}}, "(?s)'dinov2' are not supported.*pixtral"),
+        (LLAVA | {"vision_feature_layer": [-2, -5]}, r"layers \[-2, -5\] are not supported"),
+        (LLAVA | {"vision_feature_select_strategy": "full"}, "'full' are not supported"),
+        ({"model_type": "internvl_chat", "ps_version": "v1"}, "ps_version 'v1'"),
+        (
+            {"model_type": "internlm2", "quantization_config": {"quant_method": "gptq", "bits": 4}},
+            "Quantised InternLM2",
+        ),
+    ],
+)
+def test_refusals_need_only_the_config(tmp_path, config, message):
+    with pytest.raises(OutpostError, match=message):
+        spec_of(tmp_path, config)
+
+
+@pytest.mark.parametrize("decoder", ["llama", "mistral", "qwen2"])
+def test_a_nested_config_may_leave_out_its_defaults(tmp_path, decoder):
+    import transformers
+
+    config = LLAVA | {"text_config": {"model_type": decoder, "sliding_window": None}}
+    spec = spec_of(tmp_path, config)
+    transformers.AutoConfig.from_pretrained(tmp_path).to_json_file(tmp_path / "config.json", use_diff=False)
+    assert spec == read_spec(tmp_path) and not any(spec.windows)

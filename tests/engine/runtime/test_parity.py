@@ -1,11 +1,15 @@
 """In float32 on the CPU, the engine gives transformers' tokens and log-probabilities however it schedules."""
 
+import json
+
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from tests.checkpoints import logprobs_after_each, write_checkpoint
 from tests.engine.runtime.driving import Job, assert_matches, prompts, run, running
+from tests.towers import as_internlm2
 
 
 def scaled(kind, **settings):
@@ -19,6 +23,7 @@ MODELS = {
         "llama",
         scaled("llama3", low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=64),
     ),
+    "internlm2": ("llama", {"attention_bias": True}),
     "linear-rope": ("llama", scaled("linear")),
     "mistral": ("mistral", {"sliding_window": 21}),
     "qwen2": (
@@ -42,7 +47,12 @@ def checkpoint(request, tmp_path_factory):
         folder = request.getfixturevalue("smollm")
         return folder, transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     folder, (family, config) = tmp_path_factory.mktemp("model"), MODELS[request.param]
-    return folder, write_checkpoint(folder, family, **config)
+    model = write_checkpoint(folder, family, **config)
+    if request.param == "internlm2":
+        config, tensors = as_internlm2(model.config.to_dict(), load_file(folder / "model.safetensors"))
+        (folder / "config.json").write_text(json.dumps(config))
+        save_file(tensors, folder / "model.safetensors")
+    return folder, model
 
 
 def test_alone_batched_and_after_a_prefix_hit(checkpoint):

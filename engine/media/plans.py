@@ -1,0 +1,71 @@
+"""What a layout decides about a picture or a video, and the settings that all layouts read."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.media.pictures import Size
+from engine.models.spec import read_json
+from engine.models.vision import VisionSpec
+
+Pixels = NDArray[np.uint8]
+"""[frames, height, width, 3]: one piece, whose features depend on no other's."""
+
+
+@dataclass(frozen=True)
+class Form:
+    """What becomes of a piece's features on their way to the decoder."""
+
+    tokens: int
+    runs: int = 1
+    """They come in so many equal runs, with text between."""
+    pool: int = 1
+    """The patches along each side that are averaged before the merger."""
+    margins: Size = (0, 0)
+    """The columns, and the rows, that are dropped at both ends."""
+    shrunk: Size | None = None
+    """The columns and rows that the rest is resampled to."""
+    newline: Literal["rows", "end"] | None = None
+    """Where the model's newline embedding is added."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What will become of a picture or a video. It is known before any pixel is decoded."""
+
+    size: Size
+    """The size that the model sees."""
+    forms: Sequence[Form]
+    """One for each piece."""
+    wording: str
+    """What takes the placeholder's place in the prompt, with {0} for each run of each piece."""
+    cut: Callable[[], list[Pixels]]
+    frames: int = 1
+    times: Sequence[int] = ()
+    """Where the pieces share their rows' and columns' positions, each one's position in time."""
+
+
+def read_settings(folder: str | Path, kind: str) -> dict[str, Any]:
+    """The checkpoint's settings for the "image" or "video" processor, from either place where they are kept."""
+    shared = Path(folder, "processor_config.json")
+    own = Path(folder, "preprocessor_config.json" if kind == "image" else "video_preprocessor_config.json")
+    nested = read_json(shared).get(f"{kind}_processor") if shared.exists() else None
+    settings = nested or (read_json(own) if own.exists() else {})
+    return {key: value for key, value in settings.items() if value is not None}
+
+
+def read_levels(folder: str | Path, spec: VisionSpec) -> tuple[list[float], list[float]]:
+    """Each channel's mean and standard deviation."""
+    settings = read_settings(folder, "image")
+    mean, std = settings.get("image_mean", spec.levels[0]), settings.get("image_std", spec.levels[1])
+    if not settings.get("do_normalize", True):
+        mean, std = 0, 1
+    return (np.ones(3) * mean).tolist(), (np.ones(3) * std).tolist()
+
+
+def spread(frames: int, count: int) -> list[int]:
+    return [round(index) for index in np.linspace(0, frames - 1, count).tolist()]

@@ -1,0 +1,163 @@
+"""The layouts of LLaVA, InternVL and their kin, which see the whole picture in one square, and maybe tiles too.
+
+The arithmetic gives the same pixels as transformers' Pillow processors.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from engine.media.pictures import Picture, Size
+from engine.media.plans import Form, Pixels, Plan, read_levels, read_settings, spread
+from engine.media.resize import resize
+from engine.media.video import Video
+from engine.models.vision import Fit, VisionSpec
+
+MAX_SAMPLED_FRAMES = 32
+# A thin picture would take gigabytes if it were padded to a square, or enlarged to be cropped, as it is.
+_LARGEST_PADDED_SIDE = 4096
+_THINNEST_CROPPED = 16
+
+
+class Square:
+    """A picture is one piece."""
+
+    def __init__(self, folder: str | Path, spec: VisionSpec) -> None:
+        self._spec, self._tile, self._form = spec, spec.tile, Form(spec.tile_tokens)
+        self._settings = settings = read_settings(folder, "image")
+        size = settings.get("size")
+        self._short_side = max(size.get("shortest_edge", 0) if isinstance(size, dict) else size or 0, spec.tile)
+        self._resample = settings.get("resample", Image.Resampling.BICUBIC)
+        self._background = tuple(int(mean * 255) for mean in read_levels(folder, spec)[0])
+        padded = settings.get("do_pad") and settings.get("image_processor_type", "").startswith("LlavaImage")
+        self._fit: Fit = "pad" if padded else spec.cutting.fit
+
+    def picture(self, picture: Picture, max_pixels: int) -> Plan:
+        return self._whole(picture, self._fit, self._form)
+
+    def _whole(self, picture: Picture, fit: Fit, form: Form) -> Plan:
+        def cut() -> list[Pixels]:
+            return [self._square(picture.decode(self._tile * max(picture.size) // min(picture.size)), fit)]
+
+        return Plan((self._tile, self._tile), [form], self._spec.cutting.wording, cut)
+
+    def _square(self, image: Image.Image, fit: Fit) -> Pixels:
+        tile, (width, height) = self._tile, image.size
+        if fit == "crop":
+            longest = _THINNEST_CROPPED * min(image.size)
+            image = _middle(image, (min(width, longest), min(height, longest)))
+            width, height = (int(self._short_side * side / min(image.size)) for side in image.size)
+            image = _middle(resize(image, (width, height), self._resample), (tile, tile))
+        elif fit != "stretch":
+            longest = tile if fit == "shrink" else min(max(image.size), _LARGEST_PADDED_SIDE)
+            least = min(self._settings.get("min_size", 14), tile) if fit == "shrink" else 1
+            width, height = (max(round(side * (longest / max(image.size))), least) for side in image.size)
+            image = _framed(resize(image, (width, height), self._resample), (longest, longest), self._background)
+        return np.asarray(resize(image, (tile, tile), self._resample))[None]
+
+    def _frames(self, video: Video, forms: Sequence[Form], wording: str) -> Plan:
+        def cut() -> list[Pixels]:
+            frames = video.decode(spread(video.frames, len(forms)))
+            return [self._square(frame, self._spec.cutting.fit) for frame in frames]
+
+        return Plan((self._tile, self._tile), forms, wording, cut, len(forms))
+
+    def _grids(self, max_pixels: int) -> list[Size]:
+        return [grid for grid in self._spec.cutting.grids if math.prod(grid) * self._tile**2 <= max_pixels]
+
+
+class Canvas(Square):
+    """InternVL's: a picture is stretched over the grid of tiles nearest to it in shape. The whole comes last."""
+
+    def picture(self, picture: Picture, max_pixels: int) -> Plan:
+        tile, (width, height) = self._tile, picture.size
+        (columns, rows), nearest = (1, 1), math.inf
+        for grid in self._grids(min(max_pixels, self._settings.get("max_patches", math.inf) * tile**2)):
+            distance = abs(width / height - grid[0] / grid[1])
+            if distance < nearest or (distance == nearest and 2 * width * height > tile**2 * math.prod(grid)):
+                (columns, rows), nearest = grid, distance
+        if columns * rows == 1:
+            return self._whole(picture, "stretch", self._form)
+        size, count = (columns * tile, rows * tile), columns * rows + 1
+
+        def cut() -> list[Pixels]:
+            image = picture.decode(max(size))
+            pixels = np.asarray(resize(image, size, self._resample))[None]
+            tiles = [each for row in np.split(pixels, rows, 1) for each in np.split(row, columns, 2)]
+            return [*tiles, self._square(image, "stretch")]
+
+        return Plan(size, [self._form] * count, self._spec.cutting.wording.format("{0}" * count), cut)
+
+    def video(self, video: Video, max_pixels: int, max_tokens: int) -> Plan:
+        count = _frame_count(video, max_tokens // (self._form.tokens + 8))  # a frame's label takes some too
+        wording = "\n".join(f"Frame{index + 1}: {self._spec.cutting.wording}" for index in range(count))
+        return self._frames(video, [self._form] * count, wording)
+
+
+class Mosaic(Square):
+    """LLaVA-NeXT's: the whole, and then the picture in its own shape on a grid of tiles, read row by row."""
+
+    def picture(self, picture: Picture, max_pixels: int) -> Plan:
+        tile, (width, height), most = self._tile, picture.size, self._spec.cutting.most_tiles
+
+        def merit(size: Size) -> tuple[int, int]:
+            scale = min(size[0] / width, size[1] / height)
+            return min(int(width * scale) * int(height * scale), width * height), -math.prod(size)
+
+        size = max(
+            ((columns * tile, rows * tile) for columns, rows in self._grids(max_pixels)), key=merit, default=None
+        )
+        if size is None or (form := self._mosaic(picture.size, size)) is None:
+            return self._whole(picture, "pad" if most else "stretch", Form(self._form.tokens + 1, newline="end"))
+        scale = min(size[0] / width, size[1] / height)
+        inner = min(math.ceil(width * scale), size[0]), min(math.ceil(height * scale), size[1])
+
+        def cut() -> list[Pixels]:
+            image = picture.decode(max(size))
+            canvas = _framed(resize(image, inner, self._resample), size, (0, 0, 0))
+            return [self._square(image, "stretch"), np.asarray(canvas)[None]]
+
+        return Plan(inner, [self._form, form], "{0}{0}", cut)
+
+    def video(self, video: Video, max_pixels: int, max_tokens: int) -> Plan:
+        side, cutting = self._tile // self._spec.cell, self._spec.cutting
+        form = last = Form((side // cutting.video_pool) ** 2, pool=cutting.video_pool)
+        if cutting.most_tiles:  # OneVision halves the features instead
+            half = -(-side // 2)
+            form = Form(half**2, shrunk=(half, half))
+            last = replace(form, tokens=half**2 + 1, newline="end")
+        count = _frame_count(video, (max_tokens - 1) // form.tokens)
+        return self._frames(video, [form] * (count - 1) + [last], "{0}" * count)
+
+    def _mosaic(self, original: Size, canvas: Size) -> Form | None:
+        """None if the picture is too thin to cover a token."""
+        (width, height), side, most = original, self._tile // self._spec.cell, self._spec.cutting.most_tiles
+        columns, rows = (each // self._tile * side for each in canvas)
+        if width / height > columns / rows:
+            margins = 0, (rows - int(round(height * (columns / width), 7))) // 2
+        else:
+            margins = (columns - int(round(width * (rows / height), 7))) // 2, 0
+        columns, rows, shrunk = columns - 2 * margins[0], rows - 2 * margins[1], None
+        if most and (ratio := math.sqrt(columns * rows / (most * side**2))) > 1.1:
+            shrunk = columns, rows = int(columns // ratio), int(rows // ratio)
+        return Form(rows * (columns + 1), margins=margins, shrunk=shrunk, newline="rows") if rows * columns else None
+
+
+def _frame_count(video: Video, room: int) -> int:
+    """One a second, but no fewer than these models were shown in training."""
+    return max(min(max(round(video.frames / video.rate), 8), MAX_SAMPLED_FRAMES, video.frames, room), 1)
+
+
+def _middle(image: Image.Image, size: Size) -> Image.Image:
+    left, top = (image.width - size[0]) // 2, (image.height - size[1]) // 2
+    return image if size == image.size else image.crop((left, top, left + size[0], top + size[1]))
+
+
+def _framed(image: Image.Image, size: Size, colour: tuple[int, ...]) -> Image.Image:
+    canvas = Image.new("RGB", size, colour)
+    canvas.paste(image, ((size[0] - image.width) // 2, (size[1] - image.height) // 2))
+    return canvas
