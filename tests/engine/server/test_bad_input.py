@@ -126,7 +126,7 @@ def test_schemathesis_finds_no_server_error(chatter_folder, tmp_path):
     with start_chatter(chatter_folder, context_length=48) as engine, running(engine) as server:
         command = [sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json", "--seed", "1"]
         command += ["--checks", "not_a_server_error", "--phases", "fuzzing", "--request-timeout", "120"]
-        command += ["--include-method", "POST", "--max-examples", os.environ.get("OUTPOST_FUZZ_EXAMPLES", "10")]
+        command += ["--max-examples", os.environ.get("OUTPOST_FUZZ_EXAMPLES", "10")]
         result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
         assert result.returncode == 0, result.stdout + result.stderr
         assert engine.dispatcher.generated_tokens > 0
