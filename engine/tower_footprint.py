@@ -10,6 +10,8 @@ from engine.models.vision import VisionSpec
 CACHED_FEATURE_TOKENS = 4096
 """The tower's outputs are kept for this many tokens, if a request can have as many."""
 PIXEL_CACHE_BYTES = 32 << 20
+EMBEDDED_TEXTS = 16
+"""So many go through CLIP's text tower at once."""
 
 
 def tower_config(config: EngineConfig) -> EngineConfig:
@@ -55,25 +57,35 @@ def tower_weights(spec: ModelSpec, item: int, matrix: Callable[[int, int], int])
     """`matrix` gives the bytes of so many rows and columns."""
     if (vision := spec.vision) is None:
         return 0
-    names, width, inner, bias = vision.names, vision.width, vision.padded_inner, vision.block_bias
-    norm = width * (item if vision.rms_norm else 2 * item)
+    names, width = vision.names, vision.width
     token_norm = vision.merged_width * (item if vision.averaged else 2 * item)
 
     def linear(rows: int, columns: int, bias: bool) -> int:
         return matrix(rows, columns) + bias * rows * item
 
-    block = linear(3 * width, width, vision.qkv_bias) + linear(width, width, bias) + 2 * norm
-    block += linear((1 + vision.gated) * inner, width, bias) + linear(width, inner, bias)
-    block += len(names.qk_norms) * width * item
+    def norm(tower: VisionSpec) -> int:
+        return tower.width * (item if tower.rms_norm else 2 * item)
+
+    def blocks(tower: VisionSpec) -> int:
+        width, inner, bias = tower.width, tower.padded_inner, tower.block_bias
+        block = linear(3 * width, width, tower.qkv_bias) + linear(width, width, bias) + 2 * norm(tower)
+        block += linear((1 + tower.gated) * inner, width, bias) + linear(width, inner, bias)
+        return tower.depth * (block + len(tower.names.qk_norms) * width * item)
+
+    words = 0
+    if text := vision.text:
+        words = blocks(text.blocks) + (text.positions + 1) * spec.hidden_size * item
+        words += linear(text.vector_size, spec.hidden_size, False)
     merger = sum(linear(*shape, vision.merger_bias) for shape in vision.merger_shapes(spec.hidden_size))
     vectors = (
         3 * vision.frames * vision.patch**2 + vision.patch_bias + vision.position_side**2 + bool(names.class_token)
     )
     return (
         (vectors * width + bool(names.newline) * spec.hidden_size) * item
-        + (bool(names.first_norm) + bool(names.last_norm)) * norm
+        + (bool(names.first_norm) + bool(names.last_norm)) * norm(vision)
         + bool(names.token_norm) * token_norm
-        + vision.depth * block
+        + blocks(vision)
+        + words
         + merger
         + len(vision.early_layers) * (merger + token_norm)
     )
@@ -92,7 +104,10 @@ def tower_peak(spec: ModelSpec, config: EngineConfig, item: int) -> int:
     features = 3 * (1 + len(vision.early_layers)) * spec.hidden_size * item  # as merged, in order, and still in use
     mosaic = 3 * _mosaic_tokens(vision, config) * spec.hidden_size * item  # as laid out, shrunk, and with newlines
     caches = feature_cache_bytes(spec, config) + PIXEL_CACHE_BYTES
-    return tower_patches(vision, tokens) * patch + tokens * features + mosaic + caches
+    words = 0
+    if text := vision.text:  # a block's tensors, with those of the block before, and what the reference ops add
+        words = EMBEDDED_TEXTS * text.positions * (12 * text.blocks.width + 3 * text.blocks.padded_inner) * item
+    return tower_patches(vision, tokens) * patch + tokens * features + mosaic + words + caches
 
 
 def tower_scratch(spec: ModelSpec, config: EngineConfig) -> tuple[int, int, int]:

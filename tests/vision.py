@@ -70,12 +70,7 @@ class Tiny:
     def write(self, kind, text, tower, **config):
         torch.manual_seed(0)
         config = transformers.AutoConfig.for_model(kind, text_config=text, vision_config=tower, **config)
-        self.model = transformers.AutoModelForImageTextToText.from_config(config).eval()
-        for name, parameter in self.model.named_parameters():  # large enough that a wrong position or window shows
-            if parameter.dim() == 1:
-                parameter.data.normal_(0 if name.endswith("bias") else 1, 0.2)
-            else:
-                parameter.data.normal_(0, 1.3 * parameter[0].numel() ** -0.5)
+        self.model = randomise(transformers.AutoModelForImageTextToText.from_config(config))
         for part in (self.model, self.processor, self.tokenizer):
             part.save_pretrained(self.folder)
 
@@ -122,6 +117,16 @@ class Tiny:
         found = torch.tensor([[entry[:2] for entry in top] for top in result["meta_info"]["output_top_logprobs"]])
         torch.testing.assert_close(found[..., 0], expected.gather(1, found[..., 1].long()), atol=tolerance, rtol=0)
         torch.testing.assert_close(found[:, 0, 0], expected.amax(1), atol=tolerance, rtol=0)
+
+
+def randomise(model):
+    """Gives it weights that are large enough for a wrong position or window to show."""
+    for name, parameter in model.named_parameters():
+        if parameter.dim() <= 1:
+            parameter.data.normal_(0 if name.endswith("bias") else 1, 0.2)
+        else:
+            parameter.data.normal_(0, 1.3 * parameter[0].numel() ** -0.5)
+    return model.eval()
 
 
 def make_tokenizer(**named):

@@ -55,7 +55,7 @@ class Plan:
         """For one request: arithmetic, not measurement. In a low power mode the SMs run out before the memory does."""
         target, gpu = self.target, self.target.machine.gpu
         gbps = target.board.bandwidth_gbps if target.board else gpu.bandwidth_gbps if gpu else None
-        if not gbps or self.config.device == "cpu":
+        if not gbps or self.config.device == "cpu" or not self.spec.layers:
             return None
         rate = BANDWIDTH_USED * gbps * 1e9
         if target.on_board and (mhz := target.machine.gpu_max_mhz):

@@ -81,6 +81,8 @@ def _check_output(output: Path) -> None:
 
 def _check_model(plan: Plan) -> None:
     spec, name = plan.spec, plan.target.settings.model_path
+    if not spec.layers:
+        raise OutpostError(f"{name} has no decoder to quantise.", "Serve it with --quantization int8.")
     if spec.scheme:
         raise OutpostError(f"{name} is already quantised: {spec.scheme}.", "Serve it, or name its 16-bit original.")
     if not packing(plan.config, spec.hidden_size):

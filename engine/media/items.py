@@ -101,6 +101,11 @@ class Reader:
                     items.append(self._item(kind, self._content(kind, source), max_pixels, video_tokens, used))
         return items
 
+    def read_one(self, source: object, field: str) -> Item:
+        """A picture that is part of no prompt."""
+        with _blaming(f"The picture in {field}", field):
+            return self._item("image", self._content("image", source), self._config.max_pixels, 0, 0)
+
     def _content(self, kind: Kind, source: object) -> bytes | Image.Image:
         limit = MAX_BYTES[kind]
         if isinstance(source, Mapping):

@@ -27,7 +27,7 @@ class Square:
     """A picture is one piece."""
 
     def __init__(self, folder: str | Path, spec: VisionSpec) -> None:
-        self._spec, self._tile, self._form = spec, spec.tile, Form(spec.tile_tokens)
+        self._spec, self._tile, self._form = spec, spec.tile, Form(1 if spec.text else spec.tile_tokens)
         self._settings = settings = read_settings(folder, "image")
         size = settings.get("size")
         self._short_side = max(size.get("shortest_edge", 0) if isinstance(size, dict) else size or 0, spec.tile)

@@ -43,6 +43,7 @@ VISION_FAMILIES = {
     "internvl": VisionFamily(towers.internvl, _QWEN2),
     "internvl_chat": VisionFamily(towers.internvl_chat, _QWEN2),
     "interns1": VisionFamily(towers.internvl, {"model_type": "qwen3"}),
+    "clip": VisionFamily(towers.clip, {**_LLAMA, **towers.CLIP_TEXT}),
 }
 RENAMED_DECODERS = {"internlm2": "llama"}
 
@@ -76,7 +77,8 @@ def split_config(config: Config) -> tuple[Config, VisionSpec | None]:
     if family is None:
         return _renamed(config), None
     tower = family.tower(config)
-    require({"hidden_act": tower.activation}, "hidden_act", *(("silu",) if tower.gated else ACTIVATIONS))
+    for each in (tower, tower.text.blocks) if tower.text else (tower,):
+        require({"hidden_act": each.activation}, "hidden_act", *(("silu",) if each.gated else ACTIVATIONS))
     # Older configs keep the decoder's settings at the top, and some keep them in both places.
     given = config.get("text_config") or config.get("llm_config") or {}
     nested = {key: value for key, value in given.items() if value is not None or key == "sliding_window"}
@@ -85,6 +87,8 @@ def split_config(config: Config) -> tuple[Config, VisionSpec | None]:
         text["model_type"] = family.decoder["model_type"]
     text["tie_word_embeddings"] = config.get("tie_word_embeddings") or text.get("tie_word_embeddings")
     text["rope_scaling"] = {**family.rope, **(text.get("rope_scaling") or text.get("rope_parameters") or {})}
+    if tower.text:  # a decoder with no layers holds the table of tokens
+        text |= {"num_hidden_layers": 0, "hidden_act": "silu", "tie_word_embeddings": True}
     return _renamed({**_OMITTED.get(text["model_type"], {}), **text}), tower
 
 

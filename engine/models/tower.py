@@ -69,7 +69,7 @@ class Tower:
             hidden = self._hidden[: len(joined)].copy_(joined)
             del joined
         if weights.first_norm:
-            hidden.copy_(_normalise(hidden, weights.first_norm))
+            hidden.copy_(normalise(hidden, weights.first_norm))
         rotation = None if spec.tile else self._rotation(np.tile(order, count), columns)
 
         early: list[Tensor] = []
@@ -78,15 +78,17 @@ class Tower:
         for index, block in enumerate(weights.blocks[:depth]):
             self._linear(hidden, block.attention_norm, block.qkv, attention.qkv)
             for norm, part in zip(block.qk_norms, attention.qkv.chunk(3, 1), strict=False) if block.qk_norms else ():
-                part.copy_(_normalise(part, norm))
+                part.copy_(normalise(part, norm))
             attended = attention.run(self.ops, *(whole if index in spec.full_layers else windows))
             self.ops.linear(attended, block.output, hidden, add=True)
             self._linear(hidden, block.mlp_norm, block.up, inner)
-            _activate(inner, spec.activation)
+            activate(inner, spec.activation)
             self.ops.linear(inner, block.down, hidden, add=True)
             if index in spec.early_layers:
                 early.append(self._merge(hidden, weights.early_mergers[len(early)]))
 
+        if spec.text:  # the class token alone gives the picture's vector
+            return self._merge(hidden.view(count, -1, spec.width)[:, 0].contiguous(), weights.merger)[:, None, None]
         if weights.class_token is not None:
             hidden = hidden.view(count, -1, spec.width)[:, 1:].flatten(0, 1)
         features = [self._merge(hidden, weights.merger), *early]
@@ -132,16 +134,16 @@ class Tower:
         if isinstance(norm, Norm):
             self.ops.linear(x, layer, out, norm=norm)
         else:
-            self.ops.linear(_normalise(x, norm), layer, out)
+            self.ops.linear(normalise(x, norm), layer, out)
 
     def _merge(self, hidden: Tensor, merger: Merger) -> Tensor:
         spec = self.spec
-        x = _normalise(hidden, merger.patch_norm) if merger.patch_norm else hidden
+        x = normalise(hidden, merger.patch_norm) if merger.patch_norm else hidden
         x = x.view(-1, spec.merge**2, spec.width).mean(1) if spec.averaged else x.view(-1, spec.merged_width)
-        x = _normalise(x, merger.token_norm) if merger.token_norm else x
+        x = normalise(x, merger.token_norm) if merger.token_norm else x
         for index, layer in enumerate(merger.layers):
             if index:
-                _activate(x, "gelu")
+                activate(x, "gelu")
             out = x.new_empty(len(x), layer.weight.shape[0])
             self.ops.linear(x, layer, out)
             x = out
@@ -178,7 +180,7 @@ def _windows(rows: int, columns: int, side: int) -> tuple[NDArray[np.int64], NDA
     return window.argsort(kind="stable"), np.bincount(window)
 
 
-def _normalise(x: Tensor, norm: Norm | LayerNorm) -> Tensor:
+def normalise(x: Tensor, norm: Norm | LayerNorm) -> Tensor:
     if isinstance(norm, Norm):  # older releases' F.rms_norm makes several copies in float32
         lengths = torch.linalg.vector_norm(x, dim=1, keepdim=True, dtype=torch.float32)
         return torch.mul(x, (lengths.square() / x.shape[1] + norm.eps).rsqrt(), out=torch.empty_like(x)).mul_(
@@ -187,7 +189,7 @@ def _normalise(x: Tensor, norm: Norm | LayerNorm) -> Tensor:
     return F.layer_norm(x, x.shape[1:], norm.weight, norm.bias, norm.eps)
 
 
-def _activate(x: Tensor, activation: str) -> None:
+def activate(x: Tensor, activation: str) -> None:
     """In place. SiLU needs nothing here: it is part of a gated product."""
     if activation == "quick_gelu":
         F.silu(x.mul_(1.702), inplace=True).div_(1.702)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import torch.nn.functional as F
 from torch import Tensor
 
-from engine.models.vision import VisionSpec
+from engine.models.vision import TextSpec, VisionSpec
 from engine.ops.interface import Linear, Norm
 
 if TYPE_CHECKING:
@@ -43,6 +43,14 @@ class Merger:
 
 
 @dataclass(frozen=True)
+class TextWeights:
+    positions: Tensor
+    blocks: list[Block]
+    last_bias: Tensor
+    projection: Linear
+
+
+@dataclass(frozen=True)
 class TowerWeights:
     patches: Tensor  # [width, 3 * frames * patch * patch]
     patch_bias: Tensor | None
@@ -54,6 +62,7 @@ class TowerWeights:
     merger: Merger
     early_mergers: list[Merger]
     newline: Tensor | None
+    text: TextWeights | None
 
 
 def load_tower(spec: VisionSpec, out_width: int, load: "Loader") -> TowerWeights:
@@ -89,12 +98,23 @@ def load_tower(spec: VisionSpec, out_width: int, load: "Loader") -> TowerWeights
         merger(names.last_norm, names.token_norm, names.merger),
         [merger("", norm, products) for norm, *products in early],
         load.tensor(names.newline, out_width) if names.newline else None,
+        _text(load, spec.text) if spec.text else None,
     )
     if checkpoint := load.checkpoint:
         checkpoint.unused = {
             name: each for name, each in checkpoint.unused.items() if not name.startswith(names.skipped)
         }
     return weights
+
+
+def _text(load: "Loader", text: TextSpec) -> TextWeights:
+    spec = text.blocks
+    return TextWeights(
+        load.tensor(spec.names.positions, text.positions, spec.width),
+        [_block(load, spec, f"{spec.names.blocks}.{index}") for index in range(spec.depth)],
+        load.tensor("model.norm.bias", spec.width),
+        load.linear({"text_projection": text.vector_size}, spec.width, False),
+    )
 
 
 def _block(load: "Loader", spec: VisionSpec, name: str) -> Block:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from engine.errors import OutpostError
-from engine.models.vision import CLIP_LEVELS, HALVES, IMAGENET_LEVELS, Cutting, Names, VisionSpec
+from engine.models.vision import CLIP_LEVELS, HALVES, IMAGENET_LEVELS, Cutting, Names, TextSpec, VisionSpec
 
 Config = Mapping[str, Any]
 
@@ -147,6 +147,21 @@ def _clip(tower: Config, root: str, token: int) -> VisionSpec:
     tower = {"patch_size": 32, "hidden_act": "quick_gelu", "layer_norm_eps": 1e-5, **tower}
     spec = _vit(tower, root, token, patch_bias=False, levels=CLIP_LEVELS, cutting=Cutting("square", "crop"))
     return _named(spec, class_token=f"{root}.embeddings.class_embedding", first_norm=f"{root}.pre_layrnorm")
+
+
+CLIP_TEXT = {"vocab_size": 49408, "hidden_size": 512, "intermediate_size": 2048, "num_attention_heads": 8}
+CLIP_TEXT["max_position_embeddings"] = 77
+
+
+def clip(config: Config) -> VisionSpec:
+    tower, text = (config.get(f"{part}_config_dict") or config[f"{part}_config"] for part in ("vision", "text"))
+    text, end = {**CLIP_TEXT, **text}, text.get("eos_token_id", 49407)
+    end = text["vocab_size"] - 1 if end == 2 else end  # older configs hold a 2 that means nothing
+    size = int(config.get("projection_dim", 512))
+    words = TextSpec(_clip(text, "text_model", 0), int(text["max_position_embeddings"]), end, size)
+    spec = replace(_clip(tower, "vision_model", 0), merger_bias=False, text=words)
+    skipped = (*spec.names.skipped, *words.blocks.names.skipped, "logit_scale")
+    return _named(spec, merger=("visual_projection",), skipped=skipped)
 
 
 _LARGE = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 24, "num_attention_heads": 16}

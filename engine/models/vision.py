@@ -70,6 +70,17 @@ class Cutting:
 
 
 @dataclass(frozen=True)
+class TextSpec:
+    """CLIP's other tower."""
+
+    blocks: "VisionSpec"
+    """Only what describes the blocks applies."""
+    positions: int
+    end_token: int
+    vector_size: int
+
+
+@dataclass(frozen=True)
 class VisionSpec:
     depth: int
     width: int
@@ -117,6 +128,8 @@ class VisionSpec:
     """How fast a video's time position runs. With 0, it counts patches."""
     timestamps: bool = False
     """A video's times are written in the prompt instead."""
+    text: TextSpec | None = None
+    """If pictures and texts become vectors, and there is no decoder."""
 
     @property
     def gated(self) -> bool:
@@ -142,5 +155,6 @@ class VisionSpec:
 
     def merger_shapes(self, out_width: int) -> list[tuple[int, int]]:
         """Each product's outputs and inputs."""
+        out_width = self.text.vector_size if self.text else out_width
         middle = [self.merged_width if self.wide_merger else out_width] * (len(self.names.merger) - 1)
         return list(zip([*middle, out_width], [self.merged_width, *middle], strict=True))

@@ -14,6 +14,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
 from queue import SimpleQueue
+from typing import TypeVar
 
 from engine.config import PAGE_SIZE, EngineConfig
 from engine.errors import OutpostError, RequestError
@@ -27,6 +28,8 @@ from engine.scheduling.request import Finish, Request
 from engine.scheduling.scheduler import Scheduler, Work
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 STOPPED = Finish("abort", message="The engine has stopped.", status=503)
 LESS_MEMORY = "Free some memory, or lower --memory, --max-total-tokens or --chunked-prefill-size."
@@ -48,6 +51,7 @@ class Core:
         self.backends: dict[str, str] = {}
         self.weights_bytes = 0
         self.encoder: Encoder | None = None
+        self._runner: Runner | None = None
         self.failure: BaseException | None = None
         self.busy_since: float | None = None
         self._overlap = config.device == "cuda" if overlap is None else overlap
@@ -93,6 +97,23 @@ class Core:
 
         return self._order(flush) and flushed.result()
 
+    def call(self, work: Callable[[Runner], T]) -> T:
+        """Does `work` on the engine thread, between steps, and waits for it."""
+        outcome: Future[T] = Future()
+
+        def obey() -> None:
+            assert self._runner
+            self.busy_since = time.monotonic()
+            try:
+                outcome.set_result(work(self._runner))
+            except Exception as error:
+                short = is_out_of_memory(error)
+                outcome.set_exception(RequestError(f"Memory ran out. {LESS_MEMORY}", status=503) if short else error)
+
+        if not self._order(obey):
+            raise RequestError(STOPPED.message, status=503)
+        return outcome.result()
+
     def stats(self) -> Stats:
         scheduler, pool = self._scheduler, self._pool
         return Stats(len(scheduler.running), scheduler.queued, pool.held * PAGE_SIZE, len(pool.idle) * PAGE_SIZE)
@@ -133,7 +154,7 @@ class Core:
             finish = Finish("abort", message=f"The engine failed: {error}", status=500)
         self._stop()
         self._obey()
-        self.encoder = None
+        self.encoder = self._runner = None
         for request in self._scheduler.requests():
             self._scheduler.abort(request, finish)
 
@@ -143,7 +164,7 @@ class Core:
             log.warning("Slower ops stand in for the %s back end. %s", name, reason)
         runner = Runner(self.spec, self.config, selection)
         self.backends, self.weights_bytes = selection.backends, runner.decoder.weights.nbytes
-        self.encoder = runner.encoder
+        self.encoder, self._runner = runner.encoder, runner
         return runner
 
     def _obey(self) -> None:

@@ -56,7 +56,7 @@ class Encoder:
         for piece, rows, part in _touched(step, hidden):
             wanted[piece.digest] = piece
             uses.setdefault(piece.digest, []).append((rows, part))
-        for digest, features in self._features(list(wanted.values())):
+        for digest, features in self.features(list(wanted.values())):
             if isinstance(features, Finish):
                 # Also a request that did not touch the piece: it may share pages that another was to compute.
                 holders = (work.request for work in step if any(span.digest == digest for span in work.request.spans))
@@ -68,7 +68,8 @@ class Encoder:
                     early.append((rows, features[1:, part]))
         return early
 
-    def _features(self, pieces: list[Piece]) -> Iterator[tuple[bytes, Tensor | Finish]]:
+    def features(self, pieces: list[Piece]) -> Iterator[tuple[bytes, Tensor | Finish]]:
+        """Each piece's digest, and its features or why it has none."""
         missing: dict[tuple[tuple[int, ...], Form], list[Piece]] = {}
         for piece in pieces:
             if (features := self.cache.get(piece.digest)) is None:

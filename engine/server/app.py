@@ -6,6 +6,7 @@ from starlette.exceptions import HTTPException
 
 from engine.errors import RequestError
 from engine.frontend.schema import explain
+from engine.server import embeddings
 from engine.server.errors import error_response
 from engine.server.guard import Guard
 from engine.server.page import page
@@ -18,6 +19,7 @@ def create_app(service: Service) -> FastAPI:
     app = FastAPI(title="Outpost", version=version(), docs_url=None, redoc_url=None)
     app.state.service = service
     app.include_router(router)
+    app.include_router(embeddings.router)
     app.add_api_route("/", page, include_in_schema=False)
 
     def respond(error: RequestError) -> Response:

@@ -1,7 +1,13 @@
 """The towers on our kernels in 16 bits, against transformers in float32."""
 
-import pytest
+from functools import partial
 
+import pytest
+import torch
+
+from engine.api import Engine, EngineConfig
+from engine.runtime.vectors import picture_vector, text_vectors
+from tests.clip import PICTURES, TEXTS, write_clip
 from tests.vision import ask, picture
 
 pytestmark = pytest.mark.gpu
@@ -39,3 +45,12 @@ def test_pictures_and_a_second_turn(tiny, gpu, family, settings):
         assert result["meta_info"]["cached_tokens"] > result["meta_info"]["image_tokens"] - 16
         if family.startswith("llava_"):  # their pictures' features are rearranged, but OneVision's only when alone
             model.assert_matches(ask(engine, model.image, WIDE), model.inputs(model.image, [WIDE]), TOLERANCE)
+
+
+def test_clip_vectors(tmp_path, gpu):
+    folder, expected = write_clip(tmp_path)
+    with Engine(EngineConfig(folder, context_length=77, **gpu)) as engine:
+        found = engine.core.call(partial(text_vectors, texts=[*map(engine.tokenizer.encode, TEXTS)]))
+        for image in PICTURES:
+            found.append(engine.core.call(partial(picture_vector, item=engine.intake.reader.read_one(image, "input"))))
+    torch.testing.assert_close(torch.tensor(found), expected, atol=0.03, rtol=0)

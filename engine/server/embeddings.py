@@ -1,0 +1,97 @@
+"""/v1/embeddings: OpenAI's protocol, with SGLang's objects for pictures."""
+
+import asyncio
+import base64
+import struct
+from collections.abc import Callable
+from functools import partial
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import JSONResponse
+from pydantic import Field
+
+from engine.api import Engine
+from engine.errors import RequestError
+from engine.frontend.query import Query
+from engine.frontend.schema import MAX_BATCH, Body, Sampling, TokenIds
+from engine.runtime.vectors import picture_vector, text_vectors
+from engine.server.guard import StrictRoute
+from engine.server.routes import Serving
+from engine.tower_footprint import EMBEDDED_TEXTS
+
+router = APIRouter(route_class=StrictRoute)
+_SAMPLING = Sampling.model_validate({})
+
+
+class Input(Body):
+    unsupported = ("video",)
+    text: str | None = None
+    image: str | None = None
+
+
+class EmbeddingBody(Body):
+    input: str | TokenIds | Annotated[list[str | TokenIds | Input], Field(max_length=MAX_BATCH, fail_fast=True)]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
+
+
+@router.post("/v1/embeddings")
+async def embeddings(body: EmbeddingBody, service: Serving, request: Request) -> Response:
+    engine, name = service.engine, service.engine.config.served_model_name
+    if not (text := engine.core.spec.vision and engine.core.spec.vision.text):
+        raise RequestError(f"{name} gives no embeddings. Serve a CLIP model for them.", "model")
+    if body.dimensions not in (None, text.vector_size):
+        raise RequestError(f"dimensions must be {text.vector_size}, or left out.", "dimensions")
+    vectors: dict[int, list[float]] = {}
+    with service.admit([Query("", _SAMPLING)]):
+        texts, pictures = await asyncio.to_thread(_read, engine, body, text.end_token)
+        # In small steps, so that requests take turns and each holds one picture's pixels at a time.
+        steps: list[tuple[list[int], Callable[[], list[list[float]]]]] = []
+        for start in range(0, len(texts), EMBEDDED_TEXTS):
+            places = list(texts)[start : start + EMBEDDED_TEXTS]
+            steps.append((places, partial(engine.core.call, partial(text_vectors, texts=[texts[i] for i in places]))))
+        steps += [([index], partial(_see, engine, source, f"input.{index}")) for index, source in pictures.items()]
+        for places, step in steps:
+            if await request.is_disconnected():
+                return Response(status_code=499)
+            found = await asyncio.get_running_loop().run_in_executor(engine.media_threads, step)
+            vectors.update(zip(places, found, strict=True))
+
+    def spell(vector: list[float]) -> str | list[float]:
+        plain = body.encoding_format == "float"
+        return vector if plain else base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
+
+    data = [{"object": "embedding", "index": index, "embedding": spell(vectors[index])} for index in sorted(vectors)]
+    usage = dict.fromkeys(("prompt_tokens", "total_tokens"), sum(map(len, texts.values())) + len(pictures))
+    return JSONResponse({"object": "list", "model": name, "data": data, "usage": usage})
+
+
+def _read(engine: Engine, body: EmbeddingBody, end_token: int) -> tuple[dict[int, list[int]], dict[int, str]]:
+    """The texts' tokens and the pictures' sources, by their places in the input."""
+    if not (given := body.input):
+        raise RequestError("input is empty.", "input")
+    entries = [given] if isinstance(given, str) or isinstance(given[0], int) else given
+    texts, pictures, limit = {}, {}, engine.config.max_request_tokens
+    for index, entry in enumerate(entries):
+        field = f"input.{index}"
+        if isinstance(entry, Input) and (entry.text is None) == (entry.image is None):
+            raise RequestError(f"{field} needs either text or image.", field)
+        if isinstance(entry, Input) and entry.image is not None:
+            pictures[index] = entry.image
+            continue
+        prompt = entry.text if isinstance(entry, Input) else entry
+        assert isinstance(prompt, str | list)
+        tokens = engine.intake.tokenize(Query(prompt, _SAMPLING, field=field)).tokens
+        if len(tokens) > limit:
+            raise RequestError(f"{field} has {len(tokens)} tokens; the limit is {limit}.", field)
+        if end_token not in tokens:
+            raise RequestError(f"{field} must end with the token {end_token}.", field)
+        texts[index] = tokens[: tokens.index(end_token) + 1]
+    return texts, pictures
+
+
+def _see(engine: Engine, source: str, field: str) -> list[list[float]]:
+    assert engine.intake.reader
+    item = engine.intake.reader.read_one(source, field)
+    return [engine.core.call(partial(picture_vector, item=item))]
