@@ -10,6 +10,7 @@ from engine.errors import RequestError
 from engine.frontend.defaults import read_defaults
 from engine.frontend.query import Query
 from engine.frontend.reply import Reply
+from engine.hosted.crossing import CrossingPlacer
 from engine.media.items import Reader
 from engine.media.prompt import Placer, Prompt
 from engine.models.spec import ModelSpec
@@ -32,7 +33,8 @@ class Intake:
         self.end_tokens = frozenset(token for token in end_tokens if 0 <= token < self.spec.vocab_size)
         vision, tokenizer = self.spec.vision, self.tokenizer
         self.reader = Reader(self.config, vision) if vision else None
-        self.placer = Placer(vision, tokenizer) if vision else None
+        placer = CrossingPlacer if self.spec.model_type == "mllama" else Placer
+        self.placer = placer(vision, tokenizer) if vision else None
         self._compiler: Compiler | None = None
         self._compiler_lock = threading.Lock()
 
@@ -64,7 +66,9 @@ class Intake:
             items = self.reader.read(query.images, query.videos, query.handling.max_pixels, field)
             prompt = self.placer.place(given, items, encode, field)
         elif query.images or query.videos:
-            raise RequestError(f"{self.config.served_model_name} takes no pictures or video, only text.", field)
+            why = self.spec.hosted.no_pictures if self.spec.hosted else ""
+            cause = f"{self.config.served_model_name} takes no pictures or video, only text. {why}"
+            raise RequestError(cause.rstrip(), field)
         else:
             prompt = Prompt(encode(given, True) if isinstance(given, str) else given)
         if not prompt.tokens:

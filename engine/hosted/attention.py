@@ -10,12 +10,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import AttentionInterface
 
 from engine.hosted.footprint import SCORES
 from engine.hosted.spec import Layer
-
-NAME = "outpost_paged"
 
 
 class Step:
@@ -79,9 +76,6 @@ def keep_latent(norm: Any, _: object, latent: Tensor) -> None:
     norm.latent = latent
 
 
-def _paged(module: Any, q: Tensor, k: Tensor, v: Tensor, _: None, *, scaling: float, step: Step, **__: Any) -> Any:
+def paged(module: Any, q: Tensor, k: Tensor, v: Tensor, _: None, *, scaling: float, step: Step, **__: Any) -> Any:
     q, k, v = (part[0].transpose(0, 1) for part in (q, k, v))
     return step.attend(module, q, k, v, scaling)[None], None
-
-
-AttentionInterface.register(NAME, _paged)

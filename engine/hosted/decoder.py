@@ -2,24 +2,32 @@
 
 import logging
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
+import torch
 import torch.nn.functional as F
+import transformers
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from engine.config import PAGE_SIZE, EngineConfig
-from engine.hosted.attention import NAME, Step, keep_latent
+from engine.hosted.attention import Step, keep_latent, paged
+from engine.hosted.crossing import CrossingStep
+from engine.hosted.encoder import HostedEncoder, build_tower
 from engine.hosted.footprint import check_settings
 from engine.hosted.weights import Weights, build, load
 from engine.models.spec import ModelSpec
 from engine.ops.interface import Batch
+from engine.runtime.encoder import Encoder
 
 log = logging.getLogger(__name__)
 
 KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 """Not cuDNN's, which builds a plan for every new length."""
 NEVER = -1e9
+NAME = "outpost_paged"
+transformers.AttentionInterface.register(NAME, paged)
 
 
 class HostedDecoder:
@@ -34,9 +42,19 @@ class HostedDecoder:
             hosted.stem, hosted.config, attn_implementation=NAME, experts_implementation="eager"
         )
         parts = nn.ModuleDict({"model": model})
+        self._embedders: list[Any] = []
         if not spec.tied_head:
             parts["lm_head"] = nn.Linear(spec.hidden_size, model.config.vocab_size, bias=False, device="meta")
+        for name, settings in hosted.embedders.items():
+            with torch.device("meta"):
+                embedder: Any = transformers.models.gemma3n.modeling_gemma3n.Gemma3nMultimodalEmbedder
+                parts[name] = embedder(SimpleNamespace(**settings), model.config)
+            self._embedders.append(parts[name])
+        parts.update(build_tower(spec) if hosted.tower else {})
         load(parts, config, hosted.spare)
+        self.encoder: Encoder | None = HostedEncoder(spec, config, parts) if hosted.tower else None
+        if hosted.no_pictures:
+            log.warning("%s will take no pictures. %s", config.served_model_name, hosted.no_pictures)
         for layer in model.layers:
             if hosted.stem.startswith("Deepseek"):
                 layer.self_attn.kv_a_layernorm.register_forward_hook(keep_latent)
@@ -50,15 +68,19 @@ class HostedDecoder:
         """Rows of the embedding before `forward`, and what `logits` takes after it."""
 
     def forward(self, batch: Batch, depth: int | None = None, early: Sequence[tuple[Tensor, Tensor]] = ()) -> None:
-        model, hidden = self._model, self.hidden[: len(batch.tokens)]
-        step, inputs = Step(self._hosted.layers, self._cache, batch.layout), {}
-        if self._hosted.stem == "Gemma3nText":
-            ids = self._history[step.slots]
-            hidden *= model.embed_tokens.embed_scale.to(hidden.dtype)
-            inputs["per_layer_inputs"] = model.get_per_layer_inputs(
-                ids.where(ids < model.config.vocab_size_per_layer_input, 0)[None]
-            )
-        layers = model.layers
+        hosted, hidden = self._hosted, self.hidden[: len(batch.tokens)]
+        if hosted.stem == "MllamaText" and hosted.tower:
+            text = CrossingStep(hosted, self._cache, batch.layout, self._history)
+            inputs = text.remember(self._model, hidden)
+            if text.layout:
+                hidden[text.rows] = self._run(hidden[text.rows], text, depth, inputs)
+            return
+        step = Step(hosted.layers, self._cache, batch.layout)
+        inputs = self._embed_gemma3n(hidden, self._history[step.slots]) if hosted.stem == "Gemma3nText" else {}
+        hidden.copy_(self._run(hidden, step, depth, inputs))
+
+    def _run(self, hidden: Tensor, step: Step, depth: int | None, inputs: dict[str, Tensor]) -> Any:
+        model, layers = self._model, self._model.layers
         try:
             model.layers = layers[:depth] if depth else layers
             with sdpa_kernel(KERNELS):
@@ -67,7 +89,19 @@ class HostedDecoder:
                 )
         finally:
             model.layers = layers
-        hidden.copy_(output.last_hidden_state[0])
+        return output.last_hidden_state[0]
+
+    def _embed_gemma3n(self, hidden: Tensor, ids: Tensor) -> dict[str, Tensor]:
+        """Finishes the embeddings, except where the encoder has put features. Returns each layer's own."""
+        model = self._model
+        plain, embedded = (hidden == self.weights.embedding[ids]).all(1, keepdim=True), model.embed_tokens(ids)
+        for embedder in self._embedders:
+            first = embedder.vocab_offset
+            own = embedder(input_ids=ids.clamp(first, first + embedder.vocab_size - 1))
+            embedded = own.where(ids[:, None] >= first, embedded)
+        hidden.copy_(embedded.where(plain, hidden))
+        known = ids.where(ids < model.config.vocab_size_per_layer_input, 0)
+        return {"per_layer_inputs": model.get_per_layer_inputs(known[None])}
 
     def logits(self, hidden: Tensor, out: Tensor) -> None:
         out[:, : len(self._head)] = F.linear(hidden, self._head)

@@ -4,6 +4,7 @@ from engine.config import EngineConfig
 from engine.errors import OutpostError
 from engine.footprint import SAMPLE_PARTS, SCORED_ROWS, SLAB_ELEMENTS, Footprint, logit_rows, staging_words
 from engine.models.spec import ModelSpec
+from engine.tower_footprint import CACHED_FEATURE_TOKENS, PIXEL_CACHE_BYTES
 
 SCORES = 1 << 23
 """Attention takes as many queries at a time as have this many scores."""
@@ -21,6 +22,12 @@ def check_settings(spec: ModelSpec, config: EngineConfig) -> None:
             raise OutpostError(cause, f"Pass {flag} {plain}, or choose a native family.")
 
 
+def feature_cache_bytes(spec: ModelSpec, config: EngineConfig) -> int:
+    assert spec.hosted and spec.hosted.tower
+    tokens = max(spec.hosted.tower.tokens, min(CACHED_FEATURE_TOKENS, config.max_request_tokens))
+    return tokens * spec.hidden_size * (4 if config.dtype == "float32" else 2) + (1 << 16)
+
+
 def hosted_footprint(spec: ModelSpec, config: EngineConfig) -> Footprint:
     hosted = spec.hosted
     assert hosted
@@ -35,11 +42,14 @@ def hosted_footprint(spec: ModelSpec, config: EngineConfig) -> Footprint:
     sampling = (
         (2 * rows + 2 * SCORED_ROWS) * spec.vocab_size * 4 + rows * SAMPLE_PARTS * 16 + 12 * staging_words(config)
     )
+    tower = hosted.tower
+    parameters = hosted.parameters + width + (2 - spec.tied_head) * table + (tower.parameters if tower else 0)
     return Footprint(
-        weights=(hosted.parameters + width + (2 - spec.tied_head) * table) * item + BUFFER_BYTES,
+        weights=parameters * item + BUFFER_BYTES,
         kv_per_token=hosted.stores * cached * item + 4,
         activations=max(layer + attention, rows * spec.vocab_size * item) + sampling,
         graphs=0,
         loading=SLAB_ELEMENTS * 4 * 3,
         read_per_token=(hosted.parameters - hosted.unread + table) * item,
+        vision=tower.passing * item + feature_cache_bytes(spec, config) + PIXEL_CACHE_BYTES if tower else 0,
     )

@@ -1,13 +1,13 @@
 """What the plan and the paged attention need to know of each hosted family, read from its config. No torch."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from engine.errors import OutpostError
+from engine.hosted.towers import Config, Tower, read_tower
 from engine.models.scheme import read_scheme
-
-Config = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,11 @@ class Hosted:
     """Matches the tensors that are skipped on purpose."""
     extra_tokens: int = 0
     """Rows of the embedding past the vocabulary. A prompt may hold them, and a reply never does."""
+    embedders: Mapping[str, Config] = field(default_factory=dict)
+    """Gemma3n's further embeddings, for the tokens and features of pictures and of sound."""
+    tower: Tower | None = None
+    no_pictures: str = ""
+    """Why there is no tower, if the family can have one."""
 
     @property
     def stores(self) -> int:
@@ -134,7 +139,7 @@ def _gemma3n(config: Config) -> Hosted:
         parameters=depth * layer + own * (keys + head_dim) + 3 * width * sum(inner) + outside,
         unread=table,
         passing=max(4 * max(inner), 12 * heads * head_dim) + 8 * streams * width + 8 * depth * narrow,
-        spare=r"layers\.\d+\.self_attn\.[kv]_|(vision|audio)_tower\.|embed_(vision|audio)\.",
+        spare=r"layers\.\d+\.self_attn\.[kv]_|(vision|audio)_tower\.",
     )
 
 
@@ -164,12 +169,13 @@ HOSTED_FAMILIES: dict[str, Callable[[Config], Hosted]] = {
     "deepseek_v3": _deepseek,
     "llama4": _llama4,
     "llama4_text": _llama4,
+    "gemma3n": _gemma3n,
     "gemma3n_text": _gemma3n,
     "mllama": _mllama,
 }
 
 
-def read_hosted(config: Config) -> tuple[Config, Hosted]:
+def read_hosted(config: Config, folder: Path) -> tuple[Config, Hosted]:
     """Also gives the config of a Llama with the same outline, for all that is not the decoder itself."""
     kind, text = config["model_type"], config.get("text_config") or config
     if read_scheme(config):
@@ -177,7 +183,12 @@ def read_hosted(config: Config) -> tuple[Config, Hosted]:
     rope = str(text.get("rope_scaling") or text.get("rope_parameters"))
     if "dynamic" in rope or "longrope" in rope:  # one request's length would change the positions of all in its step
         raise ValueError(f"RoPE that depends on the length is not supported: {rope}")
-    hosted = HOSTED_FAMILIES[kind](text)
+    hosted, (tower, no_pictures) = HOSTED_FAMILIES[kind](text), read_tower(config, folder)
+    embedders = {f"embed_{sense}": config[f"{sense}_config"] for sense in ("vision", "audio") if kind == "gemma3n"}
+    more = sum(each["hidden_size"] * (each["vocab_size"] + 2 + text["hidden_size"]) for each in embedders.values())
+    hosted = replace(
+        hosted, parameters=hosted.parameters + more, embedders=embedders, tower=tower, no_pictures=no_pictures
+    )
     kept = ("hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings")
     return {
         **{key: text[key] for key in kept},

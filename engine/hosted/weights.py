@@ -20,7 +20,6 @@ log = logging.getLogger(__name__)
 class Weights:
     embedding: Tensor
     nbytes: int
-    tower: None = None
 
 
 def build(stem: str, settings: Any, **choices: str) -> Any:

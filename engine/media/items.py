@@ -14,6 +14,7 @@ from PIL import Image
 
 from engine.config import EngineConfig
 from engine.errors import RequestError
+from engine.hosted.layouts import Crossed, Fitted
 from engine.media import pictures, video
 from engine.media.cache import Cache
 from engine.media.fetch import FORMS, Fetcher, check_size, read_file
@@ -39,6 +40,8 @@ LAYOUTS: dict[Layout, Any] = {
     "square": Square,
     "canvas": Canvas,
     "mosaic": Mosaic,
+    "fitted": Fitted,
+    "crossed": Crossed,
 }
 
 

@@ -85,7 +85,11 @@ def read_spec(folder: str | Path) -> ModelSpec:
     path = Path(folder, "config.json")
     config = read_json(path)
     try:
-        return _parse(config)
+        if config["model_type"] not in HOSTED_FAMILIES:
+            return _parse(config)
+        outline, hosted = read_hosted(config, path.parent)
+        vision = hosted.tower.vision if hosted.tower else None
+        return replace(_parse(outline), model_type=config["model_type"], hosted=hosted, vision=vision)
     except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
         problem = f"lacks {error}" if isinstance(error, KeyError) else f"holds an unusable value: {error}"
         raise OutpostError(f"{path} {problem}.", "Restore the file that was published with the model.") from error
@@ -93,9 +97,6 @@ def read_spec(folder: str | Path) -> ModelSpec:
 
 def _parse(config: Mapping[str, Any]) -> ModelSpec:
     model_type = config["model_type"]
-    if model_type in HOSTED_FAMILIES:
-        outline, hosted = read_hosted(config)
-        return replace(_parse(outline), model_type=model_type, hosted=hosted)
     architectures = tuple(config.get("architectures") or ())
     config, vision = split_config(config)
     family = FAMILIES.get(config["model_type"])

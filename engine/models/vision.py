@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Layout = Literal["grid", "rows", "tiles", "canvas", "mosaic", "square"]
+Layout = Literal["grid", "rows", "tiles", "canvas", "mosaic", "square", "fitted", "crossed"]
 Fit = Literal["stretch", "crop", "pad", "shrink"]
 """How a picture becomes a square. "pad" comes before resizing, and "shrink" pads after it."""
 Levels = tuple[tuple[float, ...], tuple[float, ...]]

@@ -34,7 +34,7 @@ NOT_A_NUMBER = Finish(
 class Encoder:
     def __init__(self, spec: ModelSpec, config: EngineConfig, weights: TowerWeights, ops: Ops) -> None:
         assert spec.vision
-        self._room = tower_tokens(spec.vision, config)
+        self._room, self._cell = tower_tokens(spec.vision, config), spec.vision.cell
         self.tower = Tower(spec.vision, weights, ops, self._room, *read_levels(config.model_path, spec.vision))
         self.cache: Cache[Tensor] = Cache(feature_cache_bytes(spec, config))
         self.encoded = 0
@@ -77,8 +77,7 @@ class Encoder:
             else:
                 yield piece.digest, features
         for ((_, height, width, _), _), alike in missing.items():
-            cell = self.tower.spec.cell
-            count = max(self._room // ((height // cell) * (width // cell)), 1)
+            count = max(self._room // ((height // self._cell) * (width // self._cell)), 1)
             for start in range(0, len(alike), count):
                 batch = alike[start : start + count]
                 for piece, outcome in zip(batch, self._encode(batch), strict=True):

@@ -48,9 +48,11 @@ class Runner:
             from engine.hosted import decoder  # transformers' models take seconds to import
 
             self.decoder = decoder.HostedDecoder(spec, config, self._history)
-            config = replace(config, disable_cuda_graph=True)
+            self.encoder, config = self.decoder.encoder, replace(config, disable_cuda_graph=True)
         else:
             self.decoder = Decoder(spec, config, load_weights(spec, config), self.ops)
+            tower = self.decoder.weights.tower
+            self.encoder = Encoder(spec, config, tower, self.ops) if tower else None
         rows, device, on_gpu = logit_rows(config), config.device, config.device == "cuda"
         self._logits = torch.empty(rows, spec.vocab_size, dtype=torch.float32, device=device)
         self._sampled = torch.zeros(rows, dtype=torch.int32, device=device)
@@ -58,8 +60,6 @@ class Runner:
         self._done = torch.cuda.Event() if on_gpu else None
         self._places: dict[Request, int] = {}
         self._staging = Staging(config)
-        tower = self.decoder.weights.tower
-        self.encoder = Encoder(spec, config, tower, self.ops) if tower else None
         self._warm_up(config)
         # The reference attention reads the batch on the host, which a graph cannot replay.
         sizes = graph_sizes(config) if selection.backends["attention"] != "reference" else ([], [])

@@ -72,8 +72,11 @@ def bench(
     plan = plan_model(target)
     if only_pictures and not plan.spec.vision:
         raise UsageError(f"{plan.config.served_model_name} takes no pictures.", "Leave --only-pictures out.")
+    hosted = plan.spec.hosted
+    if only_pictures and hosted:
+        raise UsageError("Pictures are timed for native families only.", "Leave --only-pictures out.")
     with start(plan) as engine:
-        config, prompts = engine.config, Prompts(engine.core.spec.vocab_size)
+        config, prompts = engine.config, Prompts(plan.spec.vocab_size - (hosted.extra_tokens if hosted else 0))
         engine.generate(input_ids=prompts(1), sampling_params=greedy(1))
         report: dict[str, Any] = {
             "model": config.served_model_name,
@@ -85,7 +88,7 @@ def bench(
         scene = None
         if not only_pictures:
             report |= _measure(engine, prompts, batch, offline, runs)
-        if engine.core.spec.vision:
+        if engine.core.spec.vision and not hosted:
             from toolkit.bench import pictures
 
             log.info("Timing pictures.")

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from engine.config import EngineConfig
 from engine.errors import OutpostError
-from engine.footprint import SAMPLE_PARTS, Scratch, scratch
+from engine.footprint import SAMPLE_PARTS, Scratch, logit_rows, scratch
 from engine.models.spec import ModelSpec
 from engine.ops.cuda.attention import HEAD_DIMS, LARGEST_GROUP, VARLEN_HEAD_DIMS, AttentionLauncher
 from engine.ops.cuda.driver import Driver, Kernels
@@ -57,9 +57,10 @@ def load(config: EngineConfig, spec: ModelSpec | None) -> CudaOps:
         raise OutpostError("The kernels work in 16 bits.", "Pass --dtype bfloat16 or float16.")
     if config.kernel_pack is None:
         raise OutpostError("There is no kernel pack.", "Run `toolkit build`.")
-    sizes = scratch(spec, config) if spec else Scratch()
     if spec and spec.hosted:  # which only embeds and samples here
-        sizes = Scratch(logit_rows=sizes.logit_rows)
+        sizes = Scratch(logit_rows=logit_rows(config))
+    else:
+        sizes = scratch(spec, config) if spec else Scratch()
     ops = CudaOps(Driver(config.kernel_pack, config.sm_count), sizes, config.dtype)
     ops.declined = _declined(spec) if spec else {}
     return ops

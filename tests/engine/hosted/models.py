@@ -26,6 +26,7 @@ WHOLE = {
         "text_config": SMALL | TEXT["llama4_text"],
         "vision_config": _TILES
         | {"num_attention_heads": 2, "projector_input_dim": 48, "projector_output_dim": 48, "vision_output_dim": 48},
+        "image_token_index": 300,
     },
     "mllama": {
         "text_config": SMALL | {"num_hidden_layers": 4, "cross_attention_layers": [1, 3], "pad_token_id": None},

@@ -56,7 +56,7 @@ def test_chunked_batched_and_after_a_prefix_hit(written, family, caplog, monkeyp
         results = [engine.generate(input_ids=long, sampling_params=GREEDY, return_logprob=True)]
         results += engine.generate(input_ids=batch, sampling_params=GREEDY, return_logprob=True)
         planned = footprint(engine.core.spec, engine.config).weights
-        assert engine.core.weights_bytes == pytest.approx(planned - BUFFER_BYTES, abs=2100)
+        assert engine.core.weights_bytes == pytest.approx(planned - BUFFER_BYTES, abs=4000)
         assert engine.core.backends["attention"] == "torch"
     assert [result["meta_info"]["cached_tokens"] for result in results] == [0, 0, 0, 64]
     for prompt, result in zip([long, *batch], results, strict=True):

@@ -1,0 +1,64 @@
+"""transformers' own vision towers, behind the encoder that caches and splices their features."""
+
+from importlib import import_module
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from engine.config import EngineConfig
+from engine.errors import OutpostError
+from engine.hosted.footprint import feature_cache_bytes
+from engine.hosted.weights import build
+from engine.media.cache import Cache
+from engine.media.plans import Form, read_levels
+from engine.models.spec import ModelSpec
+from engine.runtime.encoder import Encoder
+
+
+def build_tower(spec: ModelSpec) -> dict[str, nn.Module]:
+    """Its modules, by their names in the checkpoint."""
+    assert spec.hosted and spec.hosted.tower
+    settings, llama4 = spec.hosted.tower.config, spec.model_type == "llama4"
+    if spec.model_type == "gemma3n":
+        try:
+            import_module("timm")
+        except Exception as error:  # a torchvision that was built for another torch raises RuntimeError
+            fix = "Install the torchvision that was built for this torch, or remove timm to serve no pictures."
+            raise OutpostError(f"Gemma3n's vision tower needs timm, which failed to import: {error}", fix) from error
+        tower: Any = transformers.Gemma3nVisionConfig(**settings)
+        with torch.device("meta"):
+            return {"vision_tower": transformers.TimmWrapperModel(tower)}
+    projector = nn.Linear(settings["vision_output_dim"], spec.hidden_size, bias=not llama4, device="meta")
+    return {
+        "vision_model": build("Llama4Vision" if llama4 else "MllamaVision", settings, attn_implementation="sdpa"),
+        "multi_modal_projector": nn.ModuleDict({"linear_1": projector}) if llama4 else projector,
+    }
+
+
+class HostedEncoder(Encoder):
+    def __init__(self, spec: ModelSpec, config: EngineConfig, parts: nn.ModuleDict) -> None:
+        assert spec.vision
+        self._kind, self._vision, self._dtype = spec.model_type, spec.vision, getattr(torch, config.dtype)
+        self._parts: Any = parts
+        self._levels = torch.tensor(read_levels(config.model_path, spec.vision), device=config.device)
+        self._room, self._cell, self.encoded = 1, spec.vision.cell, 0  # a piece at a time
+        self.cache = Cache(feature_cache_bytes(spec, config))
+
+    def _see(self, pixels: Tensor, form: Form) -> Tensor:
+        parts, tile, (mean, deviation) = self._parts, self._vision.tile, self._levels
+        grid = ((pixels[0, 0].to(mean.device) / 255 - mean) / deviation).unfold(0, tile, tile).unfold(1, tile, tile)
+        tiles = grid.flatten(0, 1).to(self._dtype)  # [tiles, 3, height, width]
+        if self._kind == "llama4":
+            features = parts.multi_modal_projector.linear_1(parts.vision_model(tiles).last_hidden_state)
+        elif self._kind == "gemma3n":
+            cells = parts.vision_tower(tiles, do_pooling=False, return_dict=True).last_hidden_state.flatten(2).mT
+            features = parts.embed_vision(inputs_embeds=cells * cells.shape[2] ** 0.5)
+        else:
+            most, shape = parts.vision_model.max_num_tiles, self._vision.cutting.grids.index((grid.shape[1], len(grid)))
+            real = (torch.arange(most, device=mean.device) < len(tiles)).long()[None, None]
+            tiles = torch.cat((tiles, tiles.new_zeros(most - len(tiles), *tiles.shape[1:])))
+            seen = parts.vision_model(tiles[None, None], real.new_full((1, 1), 1 + shape), real)
+            features = parts.multi_modal_projector(seen.last_hidden_state)
+        return torch.reshape(features, (1, 1, form.tokens, -1))

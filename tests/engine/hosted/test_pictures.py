@@ -1,0 +1,189 @@
+"""Hosted families answer about pictures as transformers does, and say why when they cannot."""
+
+import json
+from importlib.util import find_spec
+
+import numpy as np
+import pytest
+import tokenizers
+import torch
+import transformers
+from PIL import Image
+from safetensors.torch import load_file, save_file
+from transformers.models.gemma3n.modeling_gemma3n import Gemma3nMultimodalEmbedder
+from transformers.models.mllama.image_processing_pil_mllama import MllamaImageProcessorPil
+
+from engine.api import Engine, EngineConfig
+from engine.errors import RequestError
+from engine.footprint import footprint
+from engine.hosted import towers
+from engine.hosted.footprint import BUFFER_BYTES
+from tests.checkpoints import SMALL
+from tests.engine.hosted.models import TEXT, write
+from tests.vision import picture
+
+PICTURES = [picture(70, 40), picture(20, 27, 1), picture(45, 150, 2)]
+LLAMA4 = ["<|patch|>", "<|image|>", "<|image_start|>", "<|image_end|>", "<|tile_x_separator|>", "<|tile_y_separator|>"]
+GEMMA3N = {"image_token": "<image_soft_token>", "boi_token": "<start_of_image>", "eoi_token": "<end_of_image>"}
+GEMMA3N |= {"audio_token": "<audio_soft_token>", "boa_token": "<start_of_audio>", "eoa_token": "<end_of_audio>"}
+SAMPLING = {
+    "temperature": 0,
+    "max_new_tokens": 5,
+    "ignore_eos": True,
+    "logit_bias": dict.fromkeys(range(300, 320), -100),
+}
+
+
+def write_tokenizer(folder, first, special, **settings):
+    """Bytes, and then the `special` tokens from the id `first`."""
+    words = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), *(f"<{index}>" for index in range(256, first))]
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({word: index for index, word in enumerate(words)}, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.add_special_tokens(special)
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **settings)
+    tokenizer.save_pretrained(folder)
+    return tokenizer
+
+
+def start(folder, **settings):
+    return Engine(EngineConfig(str(folder), **{"context_length": 1024, "chunked_prefill_size": 29} | settings))
+
+
+def ask(engine, prompts, images):
+    return engine.generate(prompts, SAMPLING, image_data=images, return_logprob=True, return_prompt_token_ids=True)
+
+
+@torch.no_grad()
+def assert_matches(model, result, inputs):
+    tokens, ids = result["output_ids"], inputs["input_ids"][0].tolist()
+    assert result["prompt_token_ids"][-len(ids) :] == ids
+    inputs = {key: value for key, value in inputs.items() if key not in ("attention_mask", "token_type_ids")}
+    inputs["input_ids"] = torch.tensor([ids + tokens[:-1]])
+    if (mask := inputs.get("cross_attention_mask")) is not None:
+        inputs["cross_attention_mask"] = torch.cat((mask, *[mask[:, -1:]] * (len(tokens) - 1)), 1)
+    expected = model(**inputs).logits[0, -len(tokens) :].log_softmax(-1)[range(len(tokens)), tokens]
+    found = [entry[0] for entry in result["meta_info"]["output_token_logprobs"]]
+    assert found == pytest.approx(expected.tolist(), abs=2e-4)
+
+
+def check_family(folder, model, process, mark, pictures=PICTURES):
+    """Alone, and then in one batch: a prefix hit, another picture in its place, several pictures, and none."""
+    first, second, *_ = pictures
+    lead = f"Look closely at this: {mark} What is there to see in it?"
+    cases = [(lead, [first]), (lead + " And why?", [first]), (lead, [second]), ("No picture goes with this.", [])]
+    if len(pictures) > 2:
+        cases.append((f"These {mark}{mark} and then that {mark} differ.", pictures))
+    with start(folder) as engine:
+        results = [ask(engine, *cases[0]), *ask(engine, *map(list, zip(*cases[1:], strict=True)))]
+        with pytest.raises(RequestError, match="takes no video"):
+            engine.generate(lead, video_data=b"film")
+        spare = footprint(engine.core.spec, engine.config).weights - engine.core.weights_bytes
+    assert results[1]["meta_info"]["cached_tokens"] > len(results[0]["prompt_token_ids"]) - 16
+    for result, case in zip(results, cases, strict=True):
+        assert_matches(model, result, process(*case))
+    return spare
+
+
+def test_llama4(tmp_path):
+    model, tokenizer = write(tmp_path, "llama4"), write_tokenizer(tmp_path, 300, LLAMA4)
+    # Llama4's own processor needs torchvision. Mllama's cuts the same tiles, though it leaves out the whole.
+    cutter = MllamaImageProcessorPil(size={"height": 32, "width": 32}, max_image_tiles=16)
+    shapes = [(rows, columns) for rows in range(1, 17) for columns in range(1, 16 // rows + 1)]
+
+    def process(text, images):
+        tiles = []
+        for image in images:
+            cut = cutter([[image]], return_tensors="pt")
+            rows, columns = shapes[cut["aspect_ratio_ids"].item() - 1]
+            tiles += cut["pixel_values"][0, 0, : rows * columns]
+            if rows * columns > 1:
+                whole = np.array(image.resize((32, 32), Image.Resampling.BILINEAR))
+                tiles.append(torch.tensor(whole).permute(2, 0, 1) / 127.5 - 1)
+            wording = transformers.Llama4Processor._prompt_split_image(None, (rows, columns), 4)
+            text = text.replace("<|image|>", wording.replace("<|image|>", "<|whole|>"), 1)
+        ids = torch.tensor([tokenizer.encode(text.replace("<|whole|>", "<|image|>"))])
+        return {"input_ids": ids, "pixel_values": torch.stack(tiles) if tiles else None}
+
+    assert check_family(tmp_path, model, process, "<|image|>") == pytest.approx(BUFFER_BYTES, abs=4000)
+
+
+def test_mllama(tmp_path):
+    model = write(tmp_path, "mllama")
+    tokenizer = write_tokenizer(tmp_path, 320, ["<|image|>"], bos_token="<256>")
+    cutter = MllamaImageProcessorPil(size={"height": 32, "width": 32}, image_mean=[0.4, 0.5, 0.6])
+    cutter.save_pretrained(tmp_path)
+    processor = transformers.MllamaProcessor(cutter, tokenizer)
+
+    def process(text, images):
+        inputs = processor(text=text, images=[images] if images else None, return_tensors="pt")
+        opening = ("input_ids", "cross_attention_mask")  # with a token that this tokenizer does not add
+        return {key: value[:, 1:] if key in opening else value for key, value in inputs.items()}
+
+    assert check_family(tmp_path, model, process, "<|image|>") == pytest.approx(BUFFER_BYTES, abs=4000)
+    with start(tmp_path) as engine, pytest.raises(RequestError, match="ids run from 0 to 320"):
+        engine.generate(input_ids=[5, 321, 5])
+
+
+def gemma3n_settings():
+    return {
+        "text_config": SMALL | TEXT["gemma3n_text"] | {"vocab_size_per_layer_input": 302},
+        "vision_config": {"architecture": "mobilenetv5_300m_enc", "hidden_size": 2048, "rms_norm_eps": 1e-6}
+        | {"vocab_offset": 302, "vocab_size": 2, "model_args": {"channel_multiplier": 0.02}},
+        "audio_config": {"vocab_offset": 304, "vocab_size": 16, "hidden_size": 16, "rms_norm_eps": 1e-6}
+        | {"conf_num_hidden_layers": 1, "conf_num_attention_heads": 2, "sscp_conv_channel_size": [4, 4]},
+        "image_token_id": 303,
+        "audio_token_id": 305,
+    }
+
+
+@pytest.mark.skipif(not find_spec("timm"), reason="needs timm, and so torchvision")
+def test_gemma3n(tmp_path):
+    model = write(tmp_path, "gemma3n", **gemma3n_settings())
+    order = ("boi", "boa", "eoi", "image", "eoa", "audio")
+    tokenizer = write_tokenizer(
+        tmp_path, 300, [GEMMA3N[f"{name}_token"] for name in order], extra_special_tokens=GEMMA3N
+    )
+    cutter = transformers.SiglipImageProcessorPil(size={"height": 768, "width": 768}, resample=2, do_normalize=False)
+    cutter.save_pretrained(tmp_path)
+    processor = transformers.Gemma3nProcessor(transformers.Gemma3nAudioFeatureExtractor(), cutter, tokenizer)
+
+    def process(text, images):
+        return processor(text=text, images=[images] if images else None, return_tensors="pt")
+
+    assert check_family(tmp_path, model, process, GEMMA3N["image_token"], PICTURES[:2]) > 0
+
+
+def test_gemma3n_without_timm_serves_text_and_names_the_package(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(towers, "find_spec", lambda name: None if name == "timm" else name)
+    settings = gemma3n_settings()
+    model = write(tmp_path / "text", "gemma3n_text", **settings["text_config"])
+    tensors = {f"model.language_model.{name}": tensor for name, tensor in model.model.state_dict().items()}
+    tensors["model.vision_tower.timm_model.conv_stem.conv.weight"] = torch.zeros(1)
+    for sense in ("vision", "audio"):
+        embedder = Gemma3nMultimodalEmbedder(transformers.PreTrainedConfig(**settings[f"{sense}_config"]), model.config)
+        tensors |= embedder.state_dict(prefix=f"model.embed_{sense}.")
+    save_file(tensors, tmp_path / "model.safetensors")
+    config = settings | {"model_type": "gemma3n", "text_config": model.config.to_dict()}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    check_text_only(tmp_path, model, "needs the package timm", caplog)
+
+
+def test_llama4_without_vision_weights_serves_text_and_says_so(tmp_path, caplog):
+    model = write(tmp_path / "whole", "llama4")
+    tensors = {
+        name: tensor for path in tmp_path.glob("whole/*.safetensors") for name, tensor in load_file(path).items()
+    }
+    save_file({name: tensors[name] for name in tensors if "language_model" in name}, tmp_path / "model.safetensors")
+    model.config.save_pretrained(tmp_path)
+    check_text_only(tmp_path, model, "has no vision weights", caplog)
+
+
+def check_text_only(folder, model, reason, caplog):
+    tokenizer, text = write_tokenizer(folder, 320, []), "Words alone, and more of them than a window holds."
+    with start(folder) as engine:
+        assert_matches(model, ask(engine, text, None), {"input_ids": torch.tensor([tokenizer.encode(text)])})
+        with pytest.raises(RequestError, match=reason):
+            ask(engine, text, PICTURES[0])
+        spare = footprint(engine.core.spec, engine.config).weights - engine.core.weights_bytes
+    assert spare == pytest.approx(BUFFER_BYTES, abs=4000)
+    assert reason in caplog.text and "no place" not in caplog.text
