@@ -25,7 +25,7 @@ class Tokenizer:
     def __init__(self, folder: str | Path) -> None:
         self.folder = Path(folder)
         self.config = read_optional(self.folder / "tokenizer_config.json")
-        self.backend = _load(self.folder)
+        self.backend = _load(self.folder, self.config)
         self.backend.no_truncation()
         self.backend.no_padding()
         # Some checkpoints list their added tokens only in the config.
@@ -66,14 +66,22 @@ class Tokenizer:
         return bytes(_BYTES[char] for char in piece) if _BYTES.keys() >= set(piece) else text.encode()
 
 
-def _load(folder: Path) -> Any:
+def _load(folder: Path, config: dict[str, Any]) -> Any:
     path = folder / "tokenizer.json"
     fix = "Download the model again, or pass token ids with --skip-tokenizer-init."
     if not path.exists() and not any((folder / name).exists() for name in ("vocab.json", "tokenizer.model")):
         raise OutpostError(f"{folder} holds no tokenizer.", fix)
+    kind = config.get("tokenizer_class") or ""
+    if not path.exists() and "AutoTokenizer" in config.get("auto_map", ()) and not kind.startswith("InternLM2"):
+        cause = f"The tokenizer in {folder} is code that comes with the checkpoint ({kind}), which is never run."
+        raise OutpostError(cause, "Put a tokenizer.json there, or pass token ids with --skip-tokenizer-init.")
     try:
         if path.exists():
             return tokenizers.Tokenizer.from_file(str(path))
+        if kind.startswith("InternLM2"):
+            from engine.text.pieces import from_pieces
+
+            return from_pieces(folder / "tokenizer.model", config)
         from transformers import AutoTokenizer
 
         converted: Any = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
