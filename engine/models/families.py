@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from engine.errors import OutpostError
-from engine.models import towers
 from engine.models.scheme import FORMAT_KEY, read_scheme
-from engine.models.towers import Config, require
+from engine.models.towers import intern, llava, qwen, siglip
+from engine.models.towers.common import Config, require
 from engine.models.vision import VisionSpec
 
 ACTIVATIONS = ("gelu", "gelu_pytorch_tanh", "quick_gelu")
@@ -26,24 +26,24 @@ class VisionFamily:
 _QWEN2_VL = {"model_type": "qwen2", "rope_theta": 1e6, "rms_norm_eps": 1e-5}
 _LLAMA, _QWEN2 = {"model_type": "llama"}, {"model_type": "qwen2"}
 VISION_FAMILIES = {
-    "qwen2_vl": VisionFamily(towers.qwen2, _QWEN2_VL, {"mrope_section": (16, 24, 24)}),
-    "qwen2_5_vl": VisionFamily(towers.qwen2_5, _QWEN2_VL, {"mrope_section": (16, 24, 24)}),
+    "qwen2_vl": VisionFamily(qwen.qwen2, _QWEN2_VL, {"mrope_section": (16, 24, 24)}),
+    "qwen2_5_vl": VisionFamily(qwen.qwen2_5, _QWEN2_VL, {"mrope_section": (16, 24, 24)}),
     "qwen3_vl": VisionFamily(
-        towers.qwen3,
+        qwen.qwen3,
         {"model_type": "qwen3", "rope_theta": 5e5},
         {"mrope_section": (24, 20, 20), "mrope_interleaved": True},
     ),
-    "idefics3": VisionFamily(towers.idefics3, _LLAMA),
-    "smolvlm": VisionFamily(towers.idefics3, _LLAMA),
-    "llava": VisionFamily(towers.llava, _LLAMA),
-    "llava_next": VisionFamily(towers.llava_next, _LLAMA),
-    "llava_next_video": VisionFamily(towers.llava_next_video, _LLAMA),
-    "llava_onevision": VisionFamily(towers.llava_onevision, _QWEN2),
-    "janus": VisionFamily(towers.janus, _LLAMA),
-    "internvl": VisionFamily(towers.internvl, _QWEN2),
-    "internvl_chat": VisionFamily(towers.internvl_chat, _QWEN2),
-    "interns1": VisionFamily(towers.internvl, {"model_type": "qwen3"}),
-    "clip": VisionFamily(towers.clip, {**_LLAMA, **towers.CLIP_TEXT}),
+    "idefics3": VisionFamily(siglip.idefics3, _LLAMA),
+    "smolvlm": VisionFamily(siglip.idefics3, _LLAMA),
+    "llava": VisionFamily(llava.llava, _LLAMA),
+    "llava_next": VisionFamily(llava.llava_next, _LLAMA),
+    "llava_next_video": VisionFamily(llava.llava_next_video, _LLAMA),
+    "llava_onevision": VisionFamily(llava.llava_onevision, _QWEN2),
+    "janus": VisionFamily(siglip.janus, _LLAMA),
+    "internvl": VisionFamily(intern.internvl, _QWEN2),
+    "internvl_chat": VisionFamily(intern.internvl_chat, _QWEN2),
+    "interns1": VisionFamily(intern.internvl, {"model_type": "qwen3"}),
+    "clip": VisionFamily(llava.clip, {**_LLAMA, **llava.CLIP_TEXT}),
 }
 RENAMED_DECODERS = {"internlm2": "llama"}
 
