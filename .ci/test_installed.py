@@ -47,3 +47,10 @@ def test_builds_the_pack(recipe, architecture, cuda):
     assert {cubin_architecture(cubin) for cubin in cubins} == {architecture}
     assert built["cuda"] == cuda
     assert all(f"release {cuda}," in ptx.read_text() for ptx in Path("pack").glob("*/*.ptx"))
+
+
+def test_carries_the_container_files(monkeypatch):
+    assert b"ExecStart=" in subprocess.check_output([TOOLKIT, "deploy", "systemd", "--recipe", "cpu"])
+    monkeypatch.setenv("DOCKER_HOST", "unix://none.sock")  # The image's context is gathered before the engine is asked.
+    build = subprocess.run([TOOLKIT, "build", "--image", "--recipe", "cpu"], capture_output=True)
+    assert b"No container engine" in build.stderr

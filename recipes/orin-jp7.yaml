@@ -13,6 +13,9 @@ extras:
   flashinfer: [flashinfer-python]
 container:
   base_image: nvidia/cuda:13.2.0-runtime-ubuntu24.04
+  l4t: 38+
+  packages: []
+  libraries: []
 boards:
   orin-nano-8gb: {memory: 7486MiB}
   orin-nx-8gb: {memory: 7486MiB}

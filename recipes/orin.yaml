@@ -22,6 +22,10 @@ container:
   base_image: nvcr.io/nvidia/l4t-jetpack:r36.4.0
   platform: linux/arm64
   gpu_flags: [--runtime, nvidia]
+  l4t: "36"
+  # That torch links to these, and the base image has neither.
+  packages: [libopenblas0]
+  libraries: [nvidia-cudss-cu12==0.7.*]
 memory:
   unified: true
   # MemAvailable is only an upper bound on what the GPU's allocator can get.

@@ -12,6 +12,7 @@ older_driver: null
 container:
   platform: linux/arm64
   gpu_flags: [--runtime, nvidia]
+  l4t: 38+
 memory:
   unified: true
   reserve: 4GiB

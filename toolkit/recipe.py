@@ -60,6 +60,12 @@ class Container(Strict):
     base_image: str
     platform: str | None = None
     gpu_flags: tuple[str, ...] = ()
+    l4t: str = Field(default="", pattern=r"^(\d+\+?)?$")
+    """The major release of a Jetson's system that the image runs on. With a +, later ones too."""
+    packages: tuple[str, ...] = ()
+    """For apt."""
+    libraries: tuple[PipRequirement, ...] = ()
+    """Wheels whose shared libraries torch needs. Their own dependencies are left out."""
 
 
 class Memory(Strict):

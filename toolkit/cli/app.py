@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import toolkit
-from toolkit.cli import bench, build, chat, env, plan, quantize, recipes, serve, setup
+from toolkit.cli import bench, build, bundle, chat, deploy, env, images, plan, quantize, recipes, serve, setup
 from toolkit.cli.options import command
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -17,7 +17,11 @@ app.command("plan")(command(plan.plan))
 app.command("quantize")(command(quantize.quantize))
 app.command("recipes")(command(recipes.recipes))
 app.command("setup")(command(setup.setup))
+app.command("pull")(command(images.pull))
+app.command("push")(command(images.push))
 app.command("bench")(command(bench.bench))
+app.add_typer(bundle.app, name="bundle")
+app.add_typer(deploy.app, name="deploy")
 
 
 def _show_version(wanted: bool) -> None:

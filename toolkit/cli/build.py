@@ -7,8 +7,10 @@ import typer
 from engine.errors import OutpostError
 from engine.ops.cuda.pack import format_version
 from toolkit.build import build_pack, check_output, export_pack, pack_spec, wanted_pack
+from toolkit.cli.images import make_image
 from toolkit.cli.options import Json, Only
 from toolkit.cli.output import print_json
+from toolkit.containers.build import Mirrors
 from toolkit.recipe import parse_architecture, parse_cuda
 from toolkit.schema import UsageError
 from toolkit.settings import Settings
@@ -23,6 +25,16 @@ def build(
     compiler: Annotated[
         Literal["auto", "nvcc", "nvrtc"], typer.Option(help="auto takes nvcc if it is of the right release.")
     ] = "auto",
+    image: Annotated[bool, typer.Option("--image", help="Build the container image too.")] = False,
+    tag: Annotated[str | None, typer.Option(help="The image's name. Default: outpost:VERSION-RECIPE.")] = None,
+    base_image: Annotated[str | None, typer.Option(help="Default: the recipe's.")] = None,
+    platform: Annotated[str | None, typer.Option(help="linux/arm64 or linux/amd64. Default: the recipe's.")] = None,
+    extras: Annotated[list[str] | None, typer.Option("--with", help="An extra for the image, such as video.")] = None,
+    index_url: Annotated[str | None, typer.Option(help="A mirror of PyPI. Default: PIP_INDEX_URL.")] = None,
+    torch_index_url: Annotated[str | None, typer.Option(help="A mirror of the recipe's index for torch.")] = None,
+    apt_mirror: Annotated[str | None, typer.Option(help="A mirror of the base image's distribution.")] = None,
+    cert: Annotated[Path | None, typer.Option(help="The mirrors' certificates. Default: PIP_CERT.")] = None,
+    wheelhouse: Annotated[Path | None, typer.Option(help="A folder of wheels, tried before any index.")] = None,
     as_json: Json = False,
 ) -> None:
     """Compile the kernels for a recipe. Needs neither a GPU nor a CUDA toolkit."""
@@ -32,6 +44,9 @@ def build(
     except ValueError as error:
         given = " ".join(f"--{name} {value!r}" for name, value in (("arch", arch), ("cuda", cuda)) if value is not None)
         raise UsageError(f"Cannot build with {given}.", f"{error}.") from None
+    mirrors = Mirrors(index_url, torch_index_url, apt_mirror, cert, wheelhouse)
+    if not image and (tag or base_image or platform or extras or mirrors != Mirrors()):
+        raise UsageError("Some of these flags are for a container image.", "Add --image.")
     if output:
         check_output(output)
     # A named recipe gives the same pack on every machine, whatever this one's driver is.
@@ -41,6 +56,10 @@ def build(
         if settings.recipe or not architectures:
             raise
         target = choose_target(Settings(recipe="cpu"))  # A machine that cannot serve can still build for others.
+    if image:
+        overrides = {"base_image": base_image, "platform": platform}
+        make_image(target, architectures, cuda, compiler, overrides, extras or [], mirrors, tag, output, as_json)
+        return
     as_served = not (settings.recipe or architectures or cuda)
     pack = build_pack(wanted_pack(target) if as_served else pack_spec(target, architectures, cuda), compiler)
     if output:

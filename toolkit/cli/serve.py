@@ -7,9 +7,20 @@ from engine import server
 from engine.models.spec import read_spec
 from toolkit.advice import refusal
 from toolkit.build import find_pack, wanted_pack
+from toolkit.cli.container import (
+    Detach,
+    FromBundle,
+    InContainer,
+    NetworkMode,
+    StoreFolder,
+    serve_container,
+    wants_container,
+)
+from toolkit.cli.images import ImageName, Registry
 from toolkit.cli.options import Json, Model
 from toolkit.cli.output import print_json, table
 from toolkit.cli.plan import describe
+from toolkit.containers.store import Store
 from toolkit.host.telemetry import read_vitals
 from toolkit.launch import model_source, plan_model, runnable, start
 from toolkit.plan import Plan, make_plan
@@ -22,11 +33,21 @@ def serve(
     settings: Settings,
     model: Model = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show what would run. Starts and needs nothing.")] = False,
+    container: InContainer = False,
+    bundle: FromBundle = False,
+    detach: Detach = False,
+    image: ImageName = None,
+    registry: Registry = None,
+    network: NetworkMode = None,
+    store: StoreFolder = None,
     as_json: Json = False,
 ) -> None:
     """Serve a model over OpenAI's and SGLang's protocols."""
     if as_json and not dry_run:
         raise UsageError("A running server prints no report.", "Add --dry-run, or leave out --json.")
+    if wants_container(container, bundle, image, detach, network):
+        serve_container(settings, Store(store) if bundle else None, image, registry, network, detach, dry_run, as_json)
+        return
     target = choose_target(settings)
     if dry_run:
         _rehearse(target, as_json)

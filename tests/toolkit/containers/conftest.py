@@ -1,0 +1,58 @@
+import shutil
+
+import pytest
+
+from tests.toolkit.containers import engines
+from tests.toolkit.helpers import SHAPES
+
+
+@pytest.fixture(autouse=True)
+def _no_engine(tmp_path, monkeypatch):
+    """A test reaches an engine only through a fixture that started it."""
+    monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/none.sock")
+    monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path / "docker"))
+    monkeypatch.setenv("TOOLKIT_STORE", str(tmp_path / "store"))
+    for name in ("TOOLKIT_REGISTRY", "DOCKER_TLS_VERIFY", "DOCKER_CERT_PATH", "CUDA_VISIBLE_DEVICES"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(scope="package")
+def registry():
+    with engines.registry() as address:
+        yield address
+
+
+@pytest.fixture(scope="package")
+def docker_engine():
+    """Plain runc stands in for NVIDIA's runtime."""
+    with engines.dockerd(f"--add-runtime=nvidia={engines.tool('runc')}") as engine:
+        yield engine
+
+
+@pytest.fixture(scope="package")
+def podman_engine(registry):
+    with engines.podman(registry) as engine:
+        yield engine
+
+
+@pytest.fixture
+def engine(request, monkeypatch):
+    """Docker, unless the test is parametrized with another. What the test names in it is removed afterwards."""
+    engine = request.getfixturevalue(f"{getattr(request, 'param', 'docker')}_engine")
+    monkeypatch.setenv("DOCKER_HOST", engine.url)
+    monkeypatch.setattr("toolkit.containers.gpu.CDI_FOLDERS", [engine.folder / "cdi"])
+    yield engine
+    for container in engine.api.containers(all=True):
+        engine.api.remove_container(container, force=True)
+    for name in engine.names():
+        engine.api.remove_image(name, force=True)
+
+
+@pytest.fixture
+def model(tmp_path):
+    """A real config, with weights that are only ever copied."""
+    folder = tmp_path / "my model"
+    shutil.copytree(SHAPES / "qwen2.5-0.5b", folder)
+    (folder / "model.safetensors").write_bytes(bytes(range(256)) * 4096)
+    (folder / "README.md").write_text("---\nlicense: apache-2.0\n---\n# A model\n")
+    return folder

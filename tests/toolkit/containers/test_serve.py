@@ -1,0 +1,128 @@
+"""What `serve --container` gives a container. A shell script stands in for the server, and says what it was given."""
+
+import os
+import shlex
+import socket
+import subprocess
+
+import pytest
+
+import toolkit
+from tests.toolkit.containers import engines
+from tests.toolkit.helpers import COMMAND, refusal, report, run
+from tests.toolkit.machines import H200, ORIN_DRIVER, ORIN_NANO
+
+TELL = 'printf "[%s]" "$@"; echo; export -p; while read -r line; do echo "$line"; done </proc/self/status'
+WAIT = 'trap "echo drained; exit 0" TERM INT; echo waiting; while :; do :; done'
+both_engines = pytest.mark.parametrize("engine", ["docker", "podman"], indirect=True)
+
+
+def serve(model, *flags):
+    return ["serve", model, "--container", "--port", engines.free_port(), *flags]
+
+
+def words(*arguments):
+    return " ".join(shlex.split(report("serve", "--container", "--dry-run", *arguments)["command"]))
+
+
+def test_dry_run_for_each_kind_of_machine(pretend, monkeypatch):
+    pretend(ORIN_NANO)
+    line = words("Qwen/Qwen2.5-VL-3B-Instruct", "--api-key", "hunter2", "--memory", "5GiB")
+    assert "--runtime nvidia --group-add 44" in line and "--gpus" not in line
+    assert "--recipe orin --board orin-nano-8gb" in line and f"outpost:{toolkit.__version__}-orin serve" in line
+    assert "--network host" in line and "TOOLKIT_HOST=127.0.0.1" in line and "target=/models,readonly" in line
+    assert "--env TOOLKIT_API_KEY " in line and "hunter2" not in line
+    pretend(H200)
+    line = words("--network", "bridge", "--port", "8000")
+    assert "--gpus all" in line and "--publish 127.0.0.1:8000:8000" in line
+    monkeypatch.setenv("DOCKER_HOST", "unix:///nowhere/podman.sock")
+    assert words().startswith("podman run") and "--device nvidia.com/gpu=all" in words()
+    assert "Add --container" in refusal("serve", "--detach", status=2)
+
+
+@both_engines
+def test_a_jetsons_container(engine, model, pretend, tmp_path, monkeypatch, request):
+    pretend(ORIN_NANO | ORIN_DRIVER)
+    (tmp_path / "nvmap").touch()
+    os.chown(tmp_path / "nvmap", 0, 987)
+    monkeypatch.setattr("toolkit.containers.gpu.DEVICES", tmp_path)
+    script = f"{TELL}; read -r line </model/config.json && echo readable; true >/model/new || echo read-only"
+    engine.tiny_image(f"outpost:{toolkit.__version__}-orin", "orin", script=script)
+    result = run(*serve(model, "--api-key", "hunter2"))
+    assert result.exit_code == 0, result.output
+    said = " ".join(result.stderr.replace("'", "").replace('"', "").split())
+    assert "[--model-path][/model][--recipe][orin][--board][orin-nano-8gb]" in said
+    assert "TOOLKIT_API_KEY=hunter2" in said and "[hunter2]" not in said and "readable" in said and "read-only" in said
+    assert "Uid: 10001" in said and "Groups: 44 987" in said.replace(" 10001 NStgid", "") and "NoNewPrivs: 1" in said
+    podman = request.node.callspec.params["engine"] == "podman"
+    assert ("CDI_DEVICE=all" if podman else "NVIDIA_VISIBLE_DEVICES=all") in said
+    assert engine.api.containers(all=True) == []
+
+
+def test_the_printed_command_does_the_same(engine, model, tmp_path):
+    odd = model.rename(tmp_path / "a,b \"c\" $d 'e'")
+    (tmp_path / "own.yaml").write_text("extends: cpu\ndescription: It's mine")
+    engine.tiny_image("mine", script='printf "[%s]" "$@" "$TOOLKIT_RECIPE_TEXT" "$TOOLKIT_PORT" /model/*; echo')
+    arguments = serve(odd, "--image", "mine", "--recipe", tmp_path / "own.yaml")
+    engines.tool("docker")
+    version = {"DOCKER_API_VERSION": engine.api.api_version}
+    said = subprocess.check_output(run(*arguments, "--dry-run").stdout, shell=True, text=True, env=os.environ | version)
+    assert "It's mine" in said and "[/model/config.json]" in said and said in run(*arguments).stderr
+
+
+def test_no_nvidia_runtime_stops_before_pulling(model, pretend, monkeypatch):
+    pretend(ORIN_NANO | ORIN_DRIVER)
+    with engines.dockerd() as plain:
+        monkeypatch.setenv("DOCKER_HOST", plain.url)
+        message = refusal(*serve(model, "--registry", f"127.0.0.1:{engines.free_port()}"))
+    assert "no nvidia runtime" in message and "nvidia-ctk runtime configure" in message and "Pulling" not in message
+
+
+def test_the_image_is_pulled_or_else_built(engine, model, registry, monkeypatch):
+    name = f"{registry}/served/outpost:{toolkit.__version__}-cpu"
+    engine.tiny_image("base:1", script="echo built here")
+    monkeypatch.setattr("toolkit.containers.registry.build_context", lambda *_: {"Dockerfile": "FROM base:1"})
+    arguments = serve(model, "--recipe", "cpu", "--registry", f"{registry}/served")
+    assert "built here" in run(*arguments).stderr
+    engine.tiny_image(name, script="echo from the registry")
+    engine.api.push(name)
+    engine.api.remove_image(name)
+    engine.api.remove_image(f"outpost:{toolkit.__version__}-cpu")
+    assert "from the registry" in run(*arguments).stderr
+
+
+def test_refusals(engine, model):
+    closed = f"127.0.0.1:{engines.free_port()}"
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "another --host or --port" in refusal("serve", model, "--container", "--port", taken.getsockname()[1])
+    assert "Check the registry's address" in refusal(*serve(model, "--recipe", "cpu", "--registry", closed))
+    assert "Pulling" not in refusal(*serve(model, "--recipe", "cpu", "--registry", closed, "--memory", "100MiB"))
+    engine.tiny_image(f"outpost:{toolkit.__version__}-cpu", labels={})
+    assert "not a finished Outpost image" in refusal(*serve(model, "--recipe", "cpu"))
+    engine.tiny_image("mine", script="true")
+    (model / "model.safetensors").chmod(0o600)
+    assert "chmod" in refusal(*serve(model, "--recipe", "cpu", "--image", "mine"))
+
+
+@both_engines
+@pytest.mark.parametrize("flags", [[], ["--detach"]])
+def test_a_server_that_fails_is_reported_and_removed(engine, model, flags):
+    engine.tiny_image("mine", script="echo the cause >&2; exit 3")
+    message = refusal(*serve(model, "--recipe", "cpu", "--image", "mine", *flags))
+    assert "the cause\n" in message and "stopped" in message
+    assert engine.api.containers(all=True) == []
+
+
+@both_engines
+def test_a_killed_run_is_replaced_and_a_signal_stops_it(engine, model, tmp_path):
+    engine.tiny_image("mine", script=WAIT)
+    arguments, log = serve(model, "--recipe", "cpu", "--image", "mine"), tmp_path / "log"
+    for ending in ("kill", "terminate"):
+        with log.open("w") as file, subprocess.Popen([*COMMAND, *map(str, arguments)], stderr=file) as process:
+            try:
+                engines.wait_for(lambda: process.poll() is not None or "waiting" in log.read_text())
+                assert "belongs to the container" in refusal(*arguments), log.read_text()
+            finally:
+                getattr(process, ending)()
+    assert process.returncode == 0 and "drained" in log.read_text()
+    assert engine.api.containers(all=True) == []

@@ -1,0 +1,199 @@
+"""One description of a server's container. `docker run`, the engines' APIs and the service files all render it."""
+
+import csv
+import io
+import math
+import os
+import shlex
+import stat
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from engine.errors import OutpostError
+from toolkit.containers.gpu import Flags
+from toolkit.containers.image import recipe_text
+from toolkit.launch import model_source
+from toolkit.recipe import builtin_names
+from toolkit.schema import GIB, MIB
+from toolkit.settings import Settings
+from toolkit.target import Target
+
+Network = Literal["host", "bridge"]
+
+IMAGE_USER = 10001
+MODELS = "/models"
+DISCRETE_LIMIT = 16 * GIB
+"""With a discrete GPU, weights only pass through the host's memory, one tensor at a time."""
+STARTUP_BYTES = 256 * MIB
+"""What the process holds by the time it plans, and so cannot count as free."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    image: str
+    arguments: list[str]
+    environment: dict[str, str]
+    api_key: str | None
+    mounts: dict[str, Path]
+    """Read-only, by their place in the container."""
+    gpu_flags: Flags
+    user: str
+    network: Network
+    host: str
+    port: int
+    memory_limit: int
+    stop_seconds: int
+
+    @property
+    def name(self) -> str:
+        return f"outpost-{self.port}"
+
+    @property
+    def address(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """The address goes by variable, so that the image's health check knows it too."""
+        listen = {"TOOLKIT_HOST": self.host if self.network == "host" else "0.0.0.0", "TOOLKIT_PORT": str(self.port)}
+        from_flags = {name: value for name, _, value in (text.partition("=") for text in self.values("--env"))}
+        return listen | from_flags | self.environment
+
+    def values(self, flag: str) -> list[str]:
+        return [value for name, value in self.gpu_flags if name == flag]
+
+    def as_shell(self, engine: str, detach: bool) -> str:
+        lines: list[tuple[str, ...]] = [
+            (engine, "run", *(("--detach", "--restart", "unless-stopped") if detach else ("--rm",))),
+            ("--name", self.name, "--user", self.user, "--cap-drop", "ALL", "--security-opt", "no-new-privileges"),
+            ("--memory", str(self.memory_limit), "--stop-timeout", str(self.stop_seconds)),
+            ("--network", "host") if self.network == "host" else ("--publish", f"{self.address}:{self.port}"),
+            tuple(word for pair in self.gpu_flags if pair[0] != "--env" for word in pair),
+            *(("--env", f"{name}={value}") for name, value in self.variables.items()),
+            ("--env", "TOOLKIT_API_KEY") if self.api_key else (),
+            *(("--mount", _mount_text(source, place)) for place, source in self.mounts.items()),
+            (self.image, *self.arguments),
+        ]
+        return " \\\n  ".join(shlex.join(line) for line in lines if line)
+
+
+def plan_launch(
+    target: Target, asked: Settings, image: str, flags: Flags, network: Network, cache: Path | None
+) -> Launch:
+    """`cache` is the host's model cache, to be mounted. Without one, the container downloads a hub model itself."""
+    settings, name = target.settings, model_source(target).name
+    # The recipe's other settings stay behind: inside, those of the board may yet replace them.
+    values: dict[str, Any] = asked.given() | {
+        "model_path": name,
+        "board": target.board_name,
+        "revision": settings.revision,
+    }
+    values |= {"recipe": None, "host": None, "port": None, "download_dir": MODELS}
+    environment: dict[str, str] = {}
+    mounts: dict[str, Path] = {}
+    if asked.recipe is None or asked.recipe in builtin_names():
+        values["recipe"] = target.recipe.name
+    else:
+        environment["TOOLKIT_RECIPE_TEXT"] = recipe_text(target.recipe)
+    if is_folder(name):
+        mounts |= _folder_mounts(absolute(name), "/model")
+        values |= {
+            "model_path": "/model",
+            "download_dir": None,
+            "served_model_name": settings.served_model_name or name,
+        }
+    elif cache:
+        mounts[MODELS] = cache
+    if is_folder(name) or cache:
+        environment["HF_HUB_OFFLINE"] = "1"
+    for key, path in (("kernel_pack", settings.kernel_pack), ("chat_template", template_file(settings))):
+        if path:
+            values[key] = f"/mnt/{key}{Path(path).suffix}"
+            mounts[values[key]] = absolute(path).resolve()
+    if settings.allowed_media_dir:  # Requests name these files by the host's paths.
+        values["allowed_media_dir"] = [str(absolute(folder)) for folder in settings.allowed_media_dir]
+        mounts |= {folder: Path(folder) for folder in values["allowed_media_dir"]}
+    return Launch(
+        image=image,
+        arguments=["serve", *as_flags(values)],
+        environment=environment,
+        api_key=settings.api_key,
+        mounts=mounts,
+        gpu_flags=flags,
+        user=_user(mounts),
+        network=network,
+        host=settings.host,
+        port=settings.port,
+        memory_limit=memory_limit(target),
+        stop_seconds=stop_seconds(settings),
+    )
+
+
+def as_flags(values: dict[str, Any]) -> list[str]:
+    return Settings.model_validate({name: value for name, value in values.items() if value is not None}).as_flags()
+
+
+def memory_limit(target: Target) -> int:
+    """A limit on the host's memory that leaves the plan its whole budget."""
+    if not target.unified:
+        return DISCRETE_LIMIT
+    recipe, gpu = target.recipe, target.machine.gpu
+    if target.settings.memory:
+        limit = target.settings.memory + recipe.memory.reserve + STARTUP_BYTES
+    else:
+        here = recipe.device == "cpu" or (gpu and gpu.integrated) or not recipe.boards
+        unknown = target.machine.memory.total_bytes if here else max(board.memory for board in recipe.boards.values())
+        limit = (target.board.memory if target.board else unknown or DISCRETE_LIMIT) - recipe.memory.reserve
+    return math.ceil(limit / MIB) * MIB
+
+
+def stop_seconds(settings: Settings) -> int:
+    return math.ceil(settings.drain_timeout) + 10
+
+
+def is_folder(model: str) -> bool:
+    """It need not exist here: service files may be for another machine."""
+    return model.startswith(("/", ".", "~")) or Path(model).is_dir()
+
+
+def template_file(settings: Settings) -> Path | None:
+    name = settings.chat_template
+    return absolute(name) if name and ("/" in name or "." in name or Path(name).is_file()) else None
+
+
+def absolute(path: str | Path) -> Path:
+    return Path(os.path.abspath(Path(path).expanduser()))
+
+
+def require_readable(launch: Launch, model: Path) -> None:
+    """The image's own user needs what root owns to be open to all."""
+    for source in launch.mounts.values():
+        if not source.exists():
+            raise OutpostError(f"There is no {source} to mount.", "Check the path.")
+    user = int(launch.user.split(":")[0])
+    for path in (*launch.mounts.values(), *model.iterdir()) if user else ():
+        facts = path.stat()
+        if facts.st_uid != user and not facts.st_mode & stat.S_IROTH and not path.name.startswith("."):
+            fix = f"chmod -R a+rX {shlex.quote(str(path.resolve()))}"
+            raise OutpostError(f"The container does not run as root, so it cannot read {path}.", fix)
+
+
+def _user(mounts: dict[str, Path]) -> str:
+    """The owner of the model's files, who can read them whatever their mode, unless that is root."""
+    owner = next((source.stat() for source in mounts.values() if source.exists()), None)
+    return f"{owner.st_uid}:{owner.st_gid or IMAGE_USER}" if owner and owner.st_uid else f"{IMAGE_USER}:{IMAGE_USER}"
+
+
+def _folder_mounts(folder: Path, place: str) -> dict[str, Path]:
+    """Links, such as those of the hub's snapshots, would point out of a mounted folder."""
+    entries = sorted(folder.iterdir()) if folder.is_dir() else []
+    if any(entry.is_symlink() for entry in entries):
+        return {f"{place}/{entry.name}": entry.resolve() for entry in entries if entry.exists()}
+    return {place: folder}
+
+
+def _mount_text(source: Path, place: str) -> str:
+    text = io.StringIO()
+    csv.writer(text).writerow(["type=bind", f"source={source}", f"target={place}", "readonly"])
+    return text.getvalue().removesuffix("\r\n")

@@ -1,0 +1,91 @@
+"""`serve --container` and `serve --bundle`. What can be refused is refused before anything large is fetched."""
+
+import logging
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from engine.server.config import ServerConfig, bind
+from toolkit.advice import refusal
+from toolkit.containers.daemon import address, connect
+from toolkit.containers.gpu import gpu_flags, needs_cdi
+from toolkit.containers.image import container_of, image_name
+from toolkit.containers.launch import Launch, Network, absolute, plan_launch, require_readable
+from toolkit.containers.registry import obtain_image
+from toolkit.containers.run import clear_name, run_container
+from toolkit.containers.store import Release
+from toolkit.launch import model_source, plan_model
+from toolkit.settings import Settings
+from toolkit.target import Target, choose_target
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Request:
+    asked: Settings
+    image: str | None
+    registry: str | None
+    network: Network | None
+    release: Release | None
+
+
+def rehearse(request: Request) -> tuple[str, Launch]:
+    """The engine's command and the container, as far as they can be told without asking the engine."""
+    target, podman = choose_target(request.asked), "podman" in address()
+    image = request.release.image_name if request.release else request.image
+    image = image or image_name(target.recipe, request.registry)
+    if (source := model_source(target)).name[0] not in "/.~" and source.cached() is None:
+        log.info(
+            "The container expects the model in the cache. A real run fetches it, as does: hf download %s", source.name
+        )
+    launch = _launch(request, target, image, podman=podman, rootless=podman and os.getuid() != 0, cdi=podman)
+    return "podman" if podman else "docker", launch
+
+
+def serve_in_container(request: Request, detach: bool) -> Launch:
+    target, release = choose_target(request.asked), request.release
+    container_of(target.recipe)
+    daemon = connect()
+    cdi = needs_cdi(daemon, target.recipe)
+    clear_name(daemon, target.settings.port)
+    with bind(ServerConfig(target.settings.host, target.settings.port)) as listener:
+        host, port = listener.getsockname()[:2]
+    target = replace(target, on_board=True, settings=target.settings.model_copy(update={"host": host, "port": port}))
+    log.info("Recipe %s: %s.", target.recipe.name, f"from the bundle {release.id}" if release else target.reason)
+    if release:  # The image may be of another release than we are, so it does its own planning.
+        release.manifest.require_fit(target.machine)
+        release.check(contents=False)
+        image, model = release.ensure_image(daemon), release.folder / "model"
+    else:
+        if target.machine.gpu or target.recipe.device == "cpu":  # With no GPU, it is the image that gets refused.
+            plan = plan_model(target)
+            if not plan.fits:
+                raise refusal(plan)
+        image = obtain_image(daemon, target, request.image, request.registry, for_here=True).name
+        settings = target.settings
+        model = model_source(target).fetch(settings.load_format != "dummy", not settings.skip_tokenizer_init)
+    launch = _launch(request, target, image, podman=daemon.podman, rootless=daemon.rootless, cdi=cdi)
+    require_readable(launch, model)
+    run_container(daemon, launch, detach)
+    if detach:
+        log.info("Its log: %s logs --follow %s\nTo stop it: %s stop %s", *(daemon.command, launch.name) * 2)
+    return launch
+
+
+def _launch(request: Request, target: Target, image: str, *, podman: bool, rootless: bool, cdi: bool) -> Launch:
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    flags = gpu_flags(target.recipe, cdi)
+    if flags and (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        flags.append(("--env", f"CUDA_VISIBLE_DEVICES={visible}"))
+    if podman:  # SELinux would otherwise hide both the devices and the mounted model.
+        if rootless and flags:
+            flags = [*(pair for pair in flags if pair[0] != "--group-add"), ("--group-add", "keep-groups")]
+        flags.append(("--security-opt", "label=disable"))
+    # JetPack's kernel lacks a module that Docker 28 needs to publish a port. Rootless Docker has no host network.
+    network = request.network or ("bridge" if rootless and not podman else "host")
+    cache: Path = absolute(target.settings.download_dir or HF_HUB_CACHE)
+    launch = plan_launch(target, request.asked, image, flags, network, cache)
+    # A rootless engine maps the container's root to the user who runs it, and everybody else to strangers.
+    return replace(launch, user="0:0") if rootless else launch

@@ -1,0 +1,231 @@
+"""Service files for systemd, Compose and Kubernetes. None of them holds a key."""
+
+import getpass
+import os
+import re
+import sys
+from string import Template
+from typing import Any
+
+import yaml
+
+from toolkit.containers import health
+from toolkit.containers.daemon import address
+from toolkit.containers.gpu import device_groups
+from toolkit.containers.image import container_of, cpu_of
+from toolkit.containers.launch import (
+    IMAGE_USER,
+    MODELS,
+    Launch,
+    absolute,
+    as_flags,
+    is_folder,
+    memory_limit,
+    stop_seconds,
+    template_file,
+)
+from toolkit.paths import data_root
+from toolkit.recipe import builtin_names
+from toolkit.schema import MIB
+from toolkit.settings import Settings
+from toolkit.target import Target
+
+KEYS = ("TOOLKIT_API_KEY", "HF_TOKEN")
+INHERITED = ("HF_HOME", "HF_HUB_CACHE", "XDG_CACHE_HOME", "TOOLKIT_CACHE", "CUDA_VISIBLE_DEVICES", "DOCKER_HOST")
+START_SECONDS = 7200
+"""The first start may download the model."""
+
+
+def systemd_unit(target: Target, asked: Settings, container_flags: list[str]) -> str:
+    """Runs this installation's `toolkit serve`, as this user."""
+    settings, values = target.settings, asked.given()
+    if "--bundle" not in container_flags:  # With no recipe, a start before the driver is up would serve from the CPU.
+        values.setdefault("recipe", target.recipe.name)
+    values |= {"host": settings.host, "port": settings.port}
+    paths = {key: values.get(key) for key in ("kernel_pack", "download_dir")} | {"chat_template": template_file(asked)}
+    paths["model_path"] = asked.model_path if asked.model_path and is_folder(asked.model_path) else None
+    paths["recipe"] = asked.recipe if asked.recipe not in builtin_names() else None
+    values |= {key: str(absolute(path)) for key, path in paths.items() if path}
+    if asked.allowed_media_dir:
+        values["allowed_media_dir"] = [str(absolute(folder)) for folder in asked.allowed_media_dir]
+    variables = {name: os.environ[name] for name in INHERITED if name in os.environ}
+    variables |= {"TOOLKIT_HOST": settings.host, "TOOLKIT_PORT": str(settings.port)}
+    extra = [f"Environment={_systemd_word(f'{name}={value}')}" for name, value in variables.items()]
+    wants = [] if "--bundle" in container_flags else ["network-online.target"]
+    if container_flags:
+        wants.append("podman.socket" if "podman" in address() else "docker.service")
+    elif target.recipe.device == "cuda" and (groups := device_groups(target.recipe)):
+        extra.append(f"SupplementaryGroups={' '.join(map(str, groups))}")
+    serve = ["-m", "toolkit", "serve", *container_flags, *as_flags(values)]
+    return Template((data_root() / "containers" / "outpost.service").read_text()).substitute(
+        wants=" ".join(wants),
+        user=getpass.getuser(),
+        extra="\n".join(extra),
+        key_file=f"{'' if settings.api_key else '-'}/etc/outpost/keys.env",
+        start=_systemd_command(serve),
+        probe=_systemd_command(["-I", health.__file__]),
+        stop_seconds=stop_seconds(settings) + 10,
+        memory=f"{memory_limit(target) // MIB}M",
+    )
+
+
+def compose_file(target: Target, launch: Launch) -> str:
+    mounts: list[dict[str, Any]] = [
+        {"type": "bind", "source": str(source), "target": place, "read_only": True}
+        for place, source in launch.mounts.items()
+    ]
+    downloads = "HF_HUB_OFFLINE" not in launch.environment
+    if downloads:
+        mounts.append(_compose_models(target))
+    resources: dict[str, Any] = {"limits": {"memory": f"{launch.memory_limit // MIB}M"}}
+    for gpus in launch.values("--gpus"):
+        named = gpus.removeprefix("device=").split(",")
+        which = {"device_ids": named} if "=" in gpus else {"count": int(gpus) if gpus.isdecimal() else gpus}
+        resources["reservations"] = {"devices": [{"driver": "nvidia", **which, "capabilities": ["gpu"]}]}
+    published = {"host_ip": launch.host, "published": str(launch.port), "target": launch.port}
+    service = _escaped(
+        {
+            "image": launch.image,
+            "command": launch.arguments,
+            "restart": "unless-stopped",
+            **({"network_mode": "host"} if launch.network == "host" else {"ports": [published]}),
+            "environment": launch.variables,
+            "volumes": mounts,
+            # The volume for downloads belongs to the image's own user.
+            "user": None if downloads and not target.settings.download_dir else launch.user,
+            "runtime": "".join(launch.values("--runtime")[-1:]),
+            "devices": launch.values("--device"),
+            "group_add": launch.values("--group-add"),
+            "cap_drop": ["ALL"],
+            "security_opt": ["no-new-privileges", *launch.values("--security-opt")],
+            "deploy": {"resources": resources},
+            "healthcheck": {
+                "test": ["CMD", "python", "-I", "/opt/outpost/app/toolkit/containers/health.py"],
+                "interval": "15s",
+                "timeout": "10s",
+                "start_period": f"{START_SECONDS}s",
+            },
+            "stop_grace_period": f"{launch.stop_seconds}s",
+            "logging": {"driver": "local"},
+        }
+    )
+    service["environment"] |= {name: f"${{{name}:-}}" for name in KEYS}
+    if launch.api_key:
+        service["environment"]["TOOLKIT_API_KEY"] = "${TOOLKIT_API_KEY:?Set it in the environment or in .env}"
+    content: dict[str, Any] = {"services": {"outpost": {key: value for key, value in service.items() if value}}}
+    if any(mount["type"] == "volume" for mount in mounts):
+        content["volumes"] = {"models": {}}
+    return _yaml("Save as compose.yaml, then: docker compose up --detach", content)
+
+
+def kubernetes_manifests(target: Target, launch: Launch) -> str:
+    labels, on_gpu = {"app.kubernetes.io/name": "outpost"}, target.recipe.device == "cuda"
+    sources = {place: {"hostPath": {"path": str(source)}} for place, source in launch.mounts.items()}
+    claims = []
+    if "HF_HUB_OFFLINE" not in launch.environment:
+        if folder := target.settings.download_dir:
+            sources[MODELS] = {"hostPath": {"path": str(absolute(folder))}}
+        else:
+            sources[MODELS] = {"persistentVolumeClaim": {"claimName": "outpost"}}
+            claim = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "100Gi"}}}
+            claims.append(_object("v1", "PersistentVolumeClaim", labels, claim))
+
+    def probe(period: int, failures: int) -> dict[str, Any]:
+        request = {"path": "/health", "port": "http"}
+        return {"httpGet": request, "periodSeconds": period, "timeoutSeconds": 5, "failureThreshold": failures}
+
+    def secret(name: str) -> dict[str, Any]:
+        optional = not (launch.api_key and name == "TOOLKIT_API_KEY")
+        return {"name": name, "valueFrom": {"secretKeyRef": {"name": "outpost", "key": name, "optional": optional}}}
+
+    # The device plugin says which GPU the pod has.
+    variables = {name: value for name, value in launch.variables.items() if name != "NVIDIA_VISIBLE_DEVICES"}
+    least = (target.settings.memory if target.unified else None) or target.recipe.memory.host_overhead
+    gpu = {"nvidia.com/gpu": "1"} if on_gpu else {}
+    container = {
+        "name": "outpost",
+        "image": launch.image,
+        "args": _escaped(launch.arguments),
+        "env": [*({"name": name, "value": _escaped(value)} for name, value in variables.items()), *map(secret, KEYS)],
+        "ports": [{"name": "http", "containerPort": launch.port}],
+        "resources": {
+            "requests": {"memory": f"{least // MIB}Mi", **gpu},
+            "limits": {"memory": f"{launch.memory_limit // MIB}Mi", **gpu},
+        },
+        "startupProbe": probe(5, START_SECONDS // 5),
+        "readinessProbe": probe(5, 2),
+        "livenessProbe": probe(30, 10),
+        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+        "volumeMounts": [
+            {"name": f"volume-{index}", "mountPath": place, "readOnly": place in launch.mounts}
+            for index, place in enumerate(sources)
+        ],
+    }
+    cpu = cpu_of(container_of(target.recipe).platform or "")
+    pod = {
+        "containers": [container],
+        "volumes": [{"name": f"volume-{index}", **source} for index, source in enumerate(sources.values())],
+        "restartPolicy": "Always",
+        "terminationGracePeriodSeconds": launch.stop_seconds,
+        "automountServiceAccountToken": False,
+        "securityContext": {
+            "runAsNonRoot": True,
+            "runAsUser": int(launch.user.split(":")[0]),
+            "fsGroup": IMAGE_USER,
+            "supplementalGroups": [int(group) for group in launch.values("--group-add") if group.isdecimal()],
+        },
+        **({"runtimeClassName": runtime[-1]} if (runtime := launch.values("--runtime")) else {}),
+        **({"nodeSelector": {"kubernetes.io/arch": cpu}} if cpu else {}),
+    }
+    deployment = {
+        "replicas": 1,
+        "strategy": {"type": "Recreate"},  # A new pod would wait for ever for the GPU that the old one holds.
+        "selector": {"matchLabels": labels},
+        "template": {"metadata": {"labels": labels}, "spec": pod},
+    }
+    service = {"selector": labels, "ports": [{"name": "http", "port": launch.port, "targetPort": "http"}]}
+    objects = [_object("apps/v1", "Deployment", labels, deployment), _object("v1", "Service", labels, service), *claims]
+    return _yaml("Keys come from a secret: kubectl create secret generic outpost --from-env-file=keys.env", *objects)
+
+
+def _compose_models(target: Target) -> dict[str, str]:
+    if folder := target.settings.download_dir:
+        return {"type": "bind", "source": str(absolute(folder)), "target": MODELS}
+    return {"type": "volume", "source": "models", "target": MODELS}
+
+
+def _object(version: str, kind: str, labels: dict[str, str], spec: dict[str, Any]) -> dict[str, Any]:
+    return {"apiVersion": version, "kind": kind, "metadata": {"name": "outpost", "labels": labels}, "spec": spec}
+
+
+def _escaped(value: Any) -> Any:
+    """Compose and Kubernetes both expand variables, and both read $$ as one dollar."""
+    if isinstance(value, dict):
+        return {key: _escaped(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_escaped(item) for item in value]
+    return value.replace("$", "$$") if isinstance(value, str) else value
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+# Go's parsers take these for numbers or truth values, so they need quotes that PyYAML would not give them.
+_Dumper.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^([-+.]?\d[\w.+-]*|[yYnN])$"), None)
+
+
+def _yaml(comment: str, *documents: dict[str, Any]) -> str:
+    return f"# {comment}\n" + yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, width=120)
+
+
+def _systemd_command(arguments: list[str]) -> str:
+    return " ".join([_systemd_word(sys.executable), *(_systemd_word(word.replace("$", "$$")) for word in arguments)])
+
+
+def _systemd_word(text: str) -> str:
+    if re.fullmatch(r"[\w./:=,+-]+", text):
+        return text
+    escaped = re.sub(r'[\x00-\x1f\x7f"\\]', lambda found: f"\\x{ord(found[0]):02x}", text.replace("%", "%%"))
+    return f'"{escaped}"'
