@@ -20,7 +20,7 @@ SCORED_ROWS = 16
 """Log-probabilities are computed for this many tokens at a time."""
 SAMPLE_PARTS = 64
 """The most blocks that share one row of logits."""
-ATTENTION_PARTS = 1024
+ATTENTION_PARTS = 256
 """The most blocks in a decode attention launch whose sequences are split."""
 GRAPH_SEQUENCES = 8
 """The sequences that a prefill graph has room for."""
@@ -39,6 +39,8 @@ class Footprint:
     """Held only while loading, before activations and KV exist."""
     read_per_token: int
     """Weights that one decode step reads."""
+    window_kv: int = 0
+    """The cache of window layers that keep their own pages. `kv_per_token` leaves those layers out."""
     vision: int = 0
     """The vision tower's peak beyond its weights, and the caches of pixels and of its outputs."""
 
@@ -52,6 +54,8 @@ class Scratch:
     unpacked: int = 0
     attention: int = 0
     logit_rows: int = 0
+    choices: int = 0
+    expert_results: int = 0
 
 
 def slab_rows(columns: int) -> int:
@@ -87,10 +91,23 @@ def logit_rows(config: EngineConfig) -> int:
 
 
 def staging_words(config: EngineConfig) -> int:
-    """The int32 words that describe the largest step."""
+    """The int32 words that describe the largest step, with two page tables."""
     sequences = max(config.max_running_requests, GRAPH_SEQUENCES)
     pages = -(-config.max_request_tokens // PAGE_SIZE)
-    return 5 * config.chunked_prefill_size + sequences * (4 + pages) + 13 * logit_rows(config)
+    return 2 * (6 * config.chunked_prefill_size + sequences * (4 + pages)) + 13 * logit_rows(config)
+
+
+def window_layers(spec: ModelSpec) -> int:
+    """Those that keep their own pages."""
+    return spec.layers - spec.windows.count(None) if spec.own_window else 0
+
+
+def window_pages(spec: ModelSpec, config: EngineConfig) -> int:
+    """Enough that they never run out: each running request's window, and the tokens of this step and the last."""
+    if not spec.own_window:
+        return 0
+    each = spec.own_window // PAGE_SIZE + 3
+    return min(config.max_running_requests * each + 2 * -(-config.chunked_prefill_size // PAGE_SIZE), config.pages)
 
 
 def graph_sizes(config: EngineConfig) -> tuple[list[int], list[int]]:
@@ -105,16 +122,21 @@ def graph_sizes(config: EngineConfig) -> tuple[list[int], list[int]]:
 
 
 def scratch(spec: ModelSpec, config: EngineConfig) -> Scratch:
-    tokens, width, inner = config.chunked_prefill_size, spec.hidden_size, spec.intermediate_size
+    tokens, width, inner = config.chunked_prefill_size, spec.hidden_size, spec.widest_mlp
     largest = width * max(2 * inner, spec.qkv_size)
     normed, wide = max(tokens * width, DRAFT_STEP_TOKENS * inner), tokens * 2 * inner
     normed, wide, largest = map(max, zip((normed, wide, largest), tower_scratch(spec, config), strict=True))
+    choices, expert_inner = (tokens * spec.mixture.fan, spec.mixture.inner) if spec.mixture else (0, 0)
+    if spec.scheme and any(form.act_order for form in spec.scheme.formats):
+        normed = max(normed, choices * expert_inner)
     return Scratch(
         normed=normed,
         wide=wide,
         unpacked=min(largest, UNPACKED_ELEMENTS) if packs(spec, config) else 0,
         attention=ATTENTION_PARTS * (spec.heads // spec.kv_heads) * (spec.head_dim + 4),
         logit_rows=logit_rows(config),
+        choices=choices,
+        expert_results=choices * (expert_inner + width),
     )
 
 
@@ -138,27 +160,37 @@ def footprint(spec: ModelSpec, config: EngineConfig) -> Footprint:
         packed = packing(tower_config(config), columns)
         return _packed_bytes(rows, columns, item, *packed) if packed else rows * columns * item
 
-    def layer(index: int) -> int:
-        attention, mlp = f"model.layers.{index}.self_attn", f"model.layers.{index}.mlp"
-        return (
-            matrix([f"{attention}.{part}_proj" for part in "qkv"], spec.qkv_size, width, spec.qkv_bias)
-            + matrix([f"{attention}.o_proj"], width, attended, spec.output_bias)
-            + matrix([f"{mlp}.gate_proj", f"{mlp}.up_proj"], 2 * inner, width, spec.mlp_bias)
-            + matrix([f"{mlp}.down_proj"], width, inner, spec.mlp_bias, delicate=index == spec.layers - 1)
-            + 2 * (width + spec.qk_norm * spec.head_dim) * item
-        )
+    def mlp(name: str, inner: int, bias: bool = False, last: bool = False) -> int:
+        gate_up = matrix([f"{name}.gate_proj", f"{name}.up_proj"], 2 * inner, width, bias)
+        return gate_up + matrix([f"{name}.down_proj"], width, inner, bias, delicate=last)
+
+    layers = unread = 0
+    for index in range(spec.layers):
+        name, mixture = f"model.layers.{index}", spec.mixture
+        layers += matrix([f"{name}.self_attn.{part}_proj" for part in "qkv"], spec.qkv_size, width, spec.qkv_bias)
+        layers += matrix([f"{name}.self_attn.o_proj"], width, attended, spec.output_bias)
+        layers += 2 * ((1 + spec.sandwich) * width + spec.qk_norm * spec.head_dim) * item
+        if mixture and index in mixture.layers:
+            # The first expert's format stands for all.
+            experts = mlp(f"{name}.mlp.experts.0", mixture.inner) * mixture.experts
+            layers += experts + (mixture.experts + bool(mixture.shared_inner)) * width * item
+            layers += mixture.shared_inner and mlp(f"{name}.mlp.shared_expert", mixture.shared_inner)
+            unread += experts - experts * mixture.fan // mixture.experts
+        else:
+            layers += mlp(f"{name}.mlp", inner, spec.mlp_bias, last=index == spec.layers - 1)
 
     embedding = matrix(["model.embed_tokens"], spec.vocab_size, width, delicate=True)
     head = embedding if spec.tied_head else matrix(["lm_head"], spec.vocab_size, width, delicate=True)
-    read = sum(map(layer, range(spec.layers))) + width * item + head
-    cached_head = spec.head_dim + 4 if config.kv_cache_dtype == "int8" else spec.head_dim * item
+    read = layers + width * item + head
+    cached = 2 * spec.kv_heads * (spec.head_dim + 4 if config.kv_cache_dtype == "int8" else spec.head_dim * item)
     return Footprint(
         weights=read + (not spec.tied_head) * embedding + tower_weights(spec, item, tower_matrix),
-        kv_per_token=2 * spec.layers * spec.kv_heads * cached_head + 4,  # and the token's id
+        kv_per_token=(spec.layers - window_layers(spec)) * cached + 4,  # and the token's id
         activations=_activations(spec, config, item),
         graphs=sum(map(len, graph_sizes(config))) * spec.layers * GRAPH_BYTES_PER_LAYER,
         loading=SLAB_ELEMENTS * 4 * (6 if packs(spec, config) else 3) + _waiting(spec),
-        read_per_token=read,
+        read_per_token=read - unread,
+        window_kv=window_pages(spec, config) * PAGE_SIZE * window_layers(spec) * cached,
         vision=tower_peak(spec, config, item),
     )
 
@@ -168,6 +200,8 @@ def _waiting(spec: ModelSpec) -> int:
     if spec.scheme is None:
         return 0
     rows = max(2 * spec.intermediate_size, spec.qkv_size, spec.vocab_size * bool(spec.scheme.format_of("lm_head")))
+    if mixture := spec.mixture:
+        rows = max(rows, 2 * mixture.experts * mixture.inner, 2 * mixture.shared_inner)
     bits = max(
         form.bits * (form.layout in ("awq", "gptq", "gptq_v2")) + 64 / (form.group or spec.hidden_size)
         for form in spec.scheme.formats
@@ -176,16 +210,18 @@ def _waiting(spec: ModelSpec) -> int:
 
 
 def _activations(spec: ModelSpec, config: EngineConfig, item: int) -> int:
-    tokens, inner, rows = config.chunked_prefill_size, spec.intermediate_size, logit_rows(config)
+    tokens, inner, rows = config.chunked_prefill_size, spec.widest_mlp, logit_rows(config)
     per_token = (spec.hidden_size + spec.qkv_size + spec.heads * spec.head_dim + inner) * item + spec.head_dim * 4
+    if spec.sandwich or spec.mixture:  # a branch's result, and a second set of angles or the router's logits
+        per_token += spec.hidden_size * item + 4 * (spec.mixture.experts + 1 if spec.mixture else spec.head_dim)
     total = tokens * per_token + 3 * 4 * staging_words(config)
     total += (2 * rows + 2 * SCORED_ROWS) * spec.vocab_size * 4  # the logits, a copy to score, and their scores
     if "cuda" in config.backends:
         sizes = scratch(spec, config)
         return (
             total
-            + (sizes.normed + sizes.wide + sizes.unpacked) * item
-            + (sizes.attention + rows * SAMPLE_PARTS * 4) * 4
+            + (sizes.normed + sizes.wide + sizes.unpacked + sizes.expert_results) * item
+            + (sizes.attention + 6 * sizes.choices + rows * SAMPLE_PARTS * 4) * 4
         )
     # The reference ops allocate as they go: the largest of a gated product, attention and the head.
     context = config.max_request_tokens

@@ -2,11 +2,12 @@
 #include "ptx.cuh"
 
 constexpr int PAGE = 16;
+constexpr float LOG2_E = 1.44269504f;
 constexpr u32 WHOLE_WARP = 0xffffffff;
 
 // Rows of `Batch.tokens` and `Batch.sequences`.
 struct Token {
-  int id, slot, position[3];
+  int id, slot, position[3], ahead;
 };
 
 struct Sequence {
@@ -60,6 +61,31 @@ INLINE float block_sum(float value) {
   return warp_sum(lane_id() < warp_count() ? sums[lane_id()] : 0.f);
 }
 
+// The highest score seen, and of equals the lowest index.
+struct Best {
+  float score;
+  int index;
+
+  INLINE void consider(float other_score, int other) {
+    if (other_score > score || (other_score == score && other < index)) score = other_score, index = other;
+  }
+
+  INLINE void merge_warp() {
+    for (int distance = 16; distance; distance /= 2)
+      consider(__shfl_xor_sync(WHOLE_WARP, score, distance), __shfl_xor_sync(WHOLE_WARP, index, distance));
+  }
+
+  INLINE void merge_block() {
+    __shared__ Best of_warps[32];
+    merge_warp();
+    __syncthreads();
+    if (lane_id() == 0) of_warps[warp_id()] = *this;
+    __syncthreads();
+    *this = of_warps[min(lane_id(), warp_count() - 1)];
+    merge_warp();
+  }
+};
+
 // True in the last of `blocks` blocks to get here, which may then read the others' results with __ldcg. It alone
 // combines them, in a fixed order, so the result does not depend on timing. Leaves the counter at zero.
 INLINE bool arrives_last(int* counter, int blocks) {
@@ -94,4 +120,8 @@ INLINE Vec scaled(Vec x, const Vec& weight, float factor) {
   return x;
 }
 
-INLINE float silu_gate(float gate, float up) { return __fdividef(gate * up, 1 + fast_exp2(-1.44269504f * gate)); }
+// SiLU and the tanh form of GELU are both x sigmoid(y); they differ in y.
+INLINE float gated(float gate, float up, bool gelu) {
+  const float y = gelu ? gate * (1.59576912f + 0.07135481f * gate * gate) : gate;
+  return __fdividef(gate * up, 1 + fast_exp2(-LOG2_E * y));
+}

@@ -152,3 +152,4 @@ INLINE void decode_attention(const AttentionArgs& a) {
 }
 TYPED_KERNELS(decode_attention_64, 512, AttentionArgs, decode_attention<T, 64>)
 TYPED_KERNELS(decode_attention_128, 256, AttentionArgs, decode_attention<T, 128>)
+TYPED_KERNELS(decode_attention_256, 256, AttentionArgs, decode_attention<T, 256>)

@@ -1,4 +1,4 @@
-// What `linear` fuses, as separate passes around cuBLAS for many tokens.
+// What `linear` fuses, as separate passes around cuBLAS for many tokens. `norm` is also the `add_norm` op.
 #include "matrix.cuh"
 
 struct NormArgs {
@@ -6,7 +6,7 @@ struct NormArgs {
   const u16* weight;  // null only reorders
   const int* order;
   u16* out;
-  int columns;
+  int columns, add;
   float eps;
 };
 
@@ -21,8 +21,15 @@ INLINE void norm(const NormArgs& a) {
   for (int i = 8 * threadIdx.x; i < a.columns; i += 8 * blockDim.x) sum += sum_of_squares<T>(as<Vec>(x + i));
   const float factor = rsqrtf(block_sum(sum) / a.columns + a.eps);
   if (!a.order) {
-    for (int i = 8 * threadIdx.x; i < a.columns; i += 8 * blockDim.x)
-      as<Vec>(out + i) = scaled<T>(as<Vec>(x + i), as<Vec>(a.weight + i), factor);
+    for (int i = 8 * threadIdx.x; i < a.columns; i += 8 * blockDim.x) {
+      Vec y = scaled<T>(as<Vec>(x + i), as<Vec>(a.weight + i), factor);
+      if (a.add) {
+        const Vec before = as<Vec>(out + i);
+#pragma unroll
+        for (int j = 0; j < 4; j++) y.word[j] = T::fma(y.word[j], T::pack(1, 1), before.word[j]);
+      }
+      as<Vec>(out + i) = y;
+    }
     return;
   }
   for (int i = threadIdx.x; i < a.columns; i += blockDim.x) {
@@ -35,7 +42,7 @@ TYPED_KERNELS(norm, 256, NormArgs, norm<T>)
 struct GateArgs {
   const u32* pairs;  // [tokens, columns]: gate and up
   u16* out;
-  int columns, out_stride;
+  int columns, out_stride, gelu;
 };
 
 // Grid: tokens, then runs of columns.
@@ -47,10 +54,10 @@ INLINE void gate(const GateArgs& a) {
   if (column >= a.columns) return;
   const u32* from = a.pairs + u64(blockIdx.x) * a.columns + column;
   const Vec pairs[2] = {as<Vec>(from), as<Vec>(from + 4)};
-  const auto gated = [&](int i) { return silu_gate(T::low(pairs[i / 4].word[i % 4]), T::high(pairs[i / 4].word[i % 4])); };
+  const auto at = [&](int i) { return gated(T::low(pairs[i / 4].word[i % 4]), T::high(pairs[i / 4].word[i % 4]), a.gelu); };
   Vec out;
 #pragma unroll
-  for (int i = 0; i < 4; i++) out.word[i] = T::pack(gated(2 * i), gated(2 * i + 1));
+  for (int i = 0; i < 4; i++) out.word[i] = T::pack(at(2 * i), at(2 * i + 1));
   as<Vec>(a.out + u64(blockIdx.x) * a.out_stride + column) = out;
 }
 TYPED_KERNELS(gate, 256, GateArgs, gate<T>)

@@ -7,6 +7,7 @@ struct EmbedArgs {
   const int* sampled;
   int* history;
   u16* out;
+  float gain;
 };
 
 // A block for each token.
@@ -17,13 +18,18 @@ INLINE void embed(const EmbedArgs& a) {
   const int id = token.id < 0 ? max(a.sampled[-1 - token.id], 0) : token.id, columns = a.matrix.columns;
   if (threadIdx.x == 0 && token.slot >= 0) a.history[token.slot] = id;
   u16* out = a.out + u64(blockIdx.x) * columns;
+  const auto write = [&](int column, Vec weights) {
+#pragma unroll
+    for (int i = 0; i < 4; i++) weights.word[i] = T::fma(weights.word[i], T::pack(a.gain, a.gain), 0x80008000);
+    as<Vec>(out + column) = weights;
+  };
   if constexpr (BITS == 16) {
     for (int i = 8 * threadIdx.x; i < columns; i += 8 * blockDim.x)
-      as<Vec>(out + i) = as<Vec>(a.matrix.data + 2 * (u64(id) * columns + i));
+      write(i, as<Vec>(a.matrix.data + 2 * (u64(id) * columns + i)));
   } else if (lane_id() >> 2 == id % TILE / 2) {  // the four lanes that hold this row
     for (int unit = warp_id(); unit * UNIT < columns; unit += warp_count())
       read_unit<T, BITS>(a.matrix, id / TILE, unit, [&](int r, int run, const Vec& weights) {
-        if (r == id % 2) as<Vec>(out + unit * UNIT + lane_column<BITS>(run)) = weights;
+        if (r == id % 2) write(unit * UNIT + lane_column<BITS>(run), weights);
       });
   }
 }

@@ -58,20 +58,21 @@ struct Unit {
   }
 };
 
-// Loads `count` consecutive units of a tile, N at most.
+// Loads `count` consecutive units of a tile, N at most, from one of a stack of matrices.
 template <class T, int BITS, int N>
-INLINE void load_units(Unit<T, BITS> (&units)[N], const Matrix& m, int tile, int first, int count) {
+INLINE void load_units(Unit<T, BITS> (&units)[N], const Matrix& m, int stacked, int tile, int first, int count) {
   const int g = lane_id() >> 2;
   if constexpr (BITS == 16) {
 #pragma unroll
     for (int r = 0; r < 2; r++) {
-      const u64 row = min(tile * TILE + 2 * g + r, m.rows - 1);
+      const u64 row = stacked * m.rows + min(tile * TILE + 2 * g + r, m.rows - 1);
       const u8* from = m.data + 2 * (row * m.columns + first * UNIT + lane_column<16>(0));
 #pragma unroll
       for (int i = 0; i < 2 * N; i++) load_once(units[i / 2].data[2 * r + i % 2], from + 64 * i, i / 2 < count);
     }
   } else {
-    const u32 start = u32(tile) * m.columns + first * UNIT;  // counts columns through the tiles, one after another
+    // Counts columns through the tiles, one after another.
+    const u32 start = u32(stacked * m.rows / TILE + tile) * m.columns + first * UNIT;
     const u8* from = m.data + u64(start) * 2 * BITS + 16 * lane_id();
 #pragma unroll
     for (int i = 0; i < N; i++) {
@@ -88,7 +89,7 @@ INLINE void load_units(Unit<T, BITS> (&units)[N], const Matrix& m, int tile, int
 template <class T, int BITS, class Write>
 INLINE void read_unit(const Matrix& m, int tile, int unit, Write write) {
   Unit<T, BITS> held[1] = {};
-  load_units(held, m, tile, unit, 1);
+  load_units(held, m, 0, tile, unit, 1);
 #pragma unroll
   for (int run = 0; run < 2; run++) {
     u32 a[4], b[4];

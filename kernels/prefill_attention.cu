@@ -16,6 +16,7 @@ INLINE void rotate_and_cache(const AttentionArgs& a) {
 }
 TYPED_KERNELS(rotate_and_cache_64, 256, AttentionArgs, rotate_and_cache<T, 64>)
 TYPED_KERNELS(rotate_and_cache_128, 256, AttentionArgs, rotate_and_cache<T, 128>)
+TYPED_KERNELS(rotate_and_cache_256, 256, AttentionArgs, rotate_and_cache<T, 256>)
 
 // Grid: KV heads, runs of rows, sequences. A row is a token and one of the query heads that share the KV head.
 template <class T, int D>
@@ -30,12 +31,13 @@ INLINE void prefill_attention(const AttentionArgs& a) {
   }
   wait_for_previous();
   const int begin = max(past + first_row / group + 1 - a.window, 0) / PAGE * PAGE;
-  const int end = min(past + (first_row + rows - 1) / group + 1, s.length);
+  const auto end_of = [&](int index) { return past + index + 1 + a.tokens[s.first_token + index].ahead; };
+  const int end = end_of(min((first_row + rows - 1) / group, s.count - 1));
   const auto locate = [&](int row) {
     const int index = (first_row + row) / group, head = kv_head * group + (first_row + row) % group;
     const u64 token = s.first_token + index;
     return QueryRow{index < s.count ? a.qkv + (token * (a.heads + 2 * a.kv_heads) + head) * D : nullptr,
-                    a.out + (token * a.heads + head) * D, past + index + 1 - a.window, past + index + 1};
+                    a.out + (token * a.heads + head) * D, past + index + 1 - a.window, end_of(min(index, s.count - 1))};
   };
   attend_block<T, D>(begin, end, D, a.scale, locate, [&](u16* tile, int key, bool are_values) {
     fetch_page<T, D>(a, tile, a.pages[s.first_page + min(key, end - 1) / PAGE], kv_head, end - key, are_values);
@@ -43,3 +45,4 @@ INLINE void prefill_attention(const AttentionArgs& a) {
 }
 TYPED_KERNELS(prefill_attention_64, 256, AttentionArgs, prefill_attention<T, 64>)
 TYPED_KERNELS(prefill_attention_128, 256, AttentionArgs, prefill_attention<T, 128>)
+TYPED_KERNELS(prefill_attention_256, 256, AttentionArgs, prefill_attention<T, 256>)

@@ -25,31 +25,7 @@ struct SampleArgs {
 
 // Depth is counted in steps of 2^-17 nats, down to 32 nats. The noise spans 20, so no deeper token can be drawn.
 constexpr int BIN_BITS = 11, BINS = 1 << BIN_BITS, DEEPEST = BINS * BINS - 1;
-constexpr float STEPS_PER_NAT = 1 << 17, LOG2_E = 1.44269504f;
-
-struct Best {
-  float score;
-  int token;
-
-  INLINE void consider(float other_score, int other) {
-    if (other_score > score || (other_score == score && other < token)) score = other_score, token = other;
-  }
-
-  INLINE void merge_warp() {
-    for (int distance = 16; distance; distance /= 2)
-      consider(__shfl_xor_sync(WHOLE_WARP, score, distance), __shfl_xor_sync(WHOLE_WARP, token, distance));
-  }
-
-  INLINE void merge_block() {
-    __shared__ Best of_warps[32];
-    merge_warp();
-    __syncthreads();
-    if (lane_id() == 0) of_warps[warp_id()] = *this;
-    __syncthreads();
-    *this = of_warps[min(lane_id(), warp_count() - 1)];
-    merge_warp();
-  }
-};
+constexpr float STEPS_PER_NAT = 1 << 17;
 
 INLINE Best nothing() { return {-infinity(), -1}; }
 
@@ -163,7 +139,7 @@ INLINE int apply_filters(const SampleArgs& a, const Draw& draw, const float* log
     if (depth_of(logit) <= cutoff) best.consider((logit - top) * sharpness + gumbel(draw, token), token);
   });
   best.merge_block();
-  return best.token;
+  return best.index;
 }
 
 // Grid: parts, rows. Shared memory holds a word for each token of a part, and at least BINS words.
@@ -189,7 +165,7 @@ INLINE void sample_rows(const SampleArgs& a) {
   const float sharpness = greedy ? 1 : 1 / draw.temperature, part_top = best.score;
   float mass = 0;
   best.score = 0;
-  if (!greedy && best.token >= 0) {
+  if (!greedy && best.index >= 0) {
     best = nothing();
     for_each_logit(logits, begin, end, [&](int token, float logit) {
       const float score = (logit - part_top) * sharpness;
@@ -200,7 +176,7 @@ INLINE void sample_rows(const SampleArgs& a) {
     mass = block_sum(mass);
   }
   float4* parts = a.parts + blockIdx.y * gridDim.x;
-  if (threadIdx.x == 0) parts[blockIdx.x] = {part_top, mass, best.score, __int_as_float(best.token)};
+  if (threadIdx.x == 0) parts[blockIdx.x] = {part_top, mass, best.score, __int_as_float(best.index)};
   if (!arrives_last(a.counters + blockIdx.y, gridDim.x)) return;
 
   // Every warp merges the parts for itself.
@@ -216,8 +192,8 @@ INLINE void sample_rows(const SampleArgs& a) {
   }
   best.merge_warp();
   mass = warp_sum(mass);
-  if (!greedy && best.token >= 0 && (draw.top_k > 0 || draw.top_p < 1 || draw.min_p > 0))
-    best.token = apply_filters(a, draw, logits, best.token, top, mass, shared);
-  if (threadIdx.x == 0) a.out[blockIdx.y] = best.token;
+  if (!greedy && best.index >= 0 && (draw.top_k > 0 || draw.top_p < 1 || draw.min_p > 0))
+    best.index = apply_filters(a, draw, logits, best.index, top, mass, shared);
+  if (threadIdx.x == 0) a.out[blockIdx.y] = best.index;
 }
 KERNEL(sample, 1024, SampleArgs, sample_rows)

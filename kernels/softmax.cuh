@@ -89,16 +89,16 @@ struct QueryRow {
   int begin, end;
 };
 
-// Attends the block's rows over keys `begin` to `end`, 64 at a time, while the next 64 are on their way.
+// Attends the block's rows over keys `begin` to `end`, a tile at a time, while the next is on its way.
 // locate(row) describes a row of the block; fetch(tile, first key, are values) has one warp fetch 16 keys or values.
 template <class T, int D, class Locate, class Fetch>
 INLINE void attend_block(int begin, int end, int head_dim, float scale, Locate locate, Fetch fetch) {
-  constexpr int KEYS = 64, TILE_SIZE = KEYS * PITCH<D>;
+  constexpr int KEYS = D > 128 ? 32 : 64, JOBS = KEYS / 16, TILE_SIZE = KEYS * PITCH<D>;
   u16* tiles = reinterpret_cast<u16*>(shared_memory());  // [2 stages, keys and values, KEYS, PITCH]
   const auto fetch_stage = [&](int stage, int first_key) {
     if (first_key < end)
-      for (int job = warp_id(); job < 8; job += warp_count())
-        fetch(tiles + 2 * stage * TILE_SIZE + 16 * job * PITCH<D>, first_key + job % 4 * 16, job >= 4);
+      for (int job = warp_id(); job < 2 * JOBS; job += warp_count())
+        fetch(tiles + 2 * stage * TILE_SIZE + 16 * job * PITCH<D>, first_key + job % JOBS * 16, job >= JOBS);
     commit_copies();
   };
   fetch_stage(0, begin);

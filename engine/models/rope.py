@@ -21,9 +21,18 @@ class Rope:
     """The context that scaling extends the model to, where the config leaves it implied."""
 
 
-def read_rope(config: Mapping[str, Any], head_dim: int) -> Rope:
-    # transformers 4 wrote `rope_theta` and `rope_scaling`; 5 writes both into `rope_parameters`.
+def read_ropes(config: Mapping[str, Any], head_dim: int) -> tuple[Rope, Rope | None]:
+    """The model's RoPE, and that of its window layers if they have their own."""
+    # transformers 4 wrote `rope_theta` and `rope_scaling`; 5 writes both into `rope_parameters`, maybe by layer type.
     settings = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    rope = _read(config, settings.get("full_attention", settings), head_dim)
+    if "rope_local_base_freq" not in config:
+        return rope, None
+    local = {"rope_theta": config["rope_local_base_freq"], **settings.get("sliding_attention", {})}
+    return rope, _read(config, local, head_dim)
+
+
+def _read(config: Mapping[str, Any], settings: Mapping[str, Any], head_dim: int) -> Rope:
     kind = settings.get("rope_type") or settings.get("type") or "default"
     if kind not in KINDS:
         raise OutpostError(f"The RoPE type {kind!r} is not supported.", f"Use a model with one of: {', '.join(KINDS)}.")

@@ -1,17 +1,19 @@
 """Reads a checkpoint's config.json into the numbers that drive the decoder. No torch."""
 
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from engine.errors import OutpostError
 from engine.hosted.spec import HOSTED_FAMILIES, Hosted, read_hosted
 from engine.models.families import RENAMED_DECODERS, VISION_FAMILIES, split_config, unsupported
-from engine.models.rope import Rope, read_rope
+from engine.models.rope import Rope, read_ropes
 from engine.models.scheme import Scheme, read_scheme
 from engine.models.vision import VisionSpec
+
+Config = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -20,18 +22,65 @@ class Family:
 
     qkv_bias: bool = False
     qk_norm: bool = False
-    head_dim: int | None = None
-    default_window: int | None = None
-    gated_window: bool = False
-    """The window needs `use_sliding_window`, and starts at layer `max_window_layers`."""
+    sandwich: bool = False
+    """Gemma's way: a norm after attention and the MLP too, norm weights stored less one, and scaled embeddings."""
+    windowed: Callable[[Config, int], bool] | None = None
+    """Whether a layer has the window, in a config with no `layer_types`."""
+    defaults: Config = field(default_factory=dict)
+    """What a config may leave out."""
 
+
+def _late_layers(config: Config, layer: int) -> bool:
+    return bool(config.get("use_sliding_window")) and layer >= config.get("max_window_layers", 28)
+
+
+def _early_even_layers(config: Config, layer: int) -> bool:
+    return bool(config.get("use_sliding_window")) and layer % 2 == 0 and layer < config.get("max_window_layers", 28)
+
+
+# The published multimodal configs name only what differs from these.
+_GEMMA3 = {
+    "vocab_size": 262_208,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "query_pre_attn_scalar": 256,
+    "hidden_activation": "gelu_pytorch_tanh",
+    "max_position_embeddings": 131_072,
+    "rope_theta": 1e6,
+    "rope_local_base_freq": 1e4,
+    "sliding_window_pattern": 6,
+    "tie_word_embeddings": True,
+}
 
 FAMILIES = {
     "llama": Family(),
-    "mistral": Family(default_window=4096),
-    "qwen2": Family(qkv_bias=True, default_window=4096, gated_window=True),
-    "qwen3": Family(qk_norm=True, head_dim=128, default_window=4096, gated_window=True),
+    "mistral": Family(windowed=lambda config, layer: True),
+    "qwen2": Family(qkv_bias=True, windowed=_late_layers),
+    "qwen2_moe": Family(qkv_bias=True, windowed=_early_even_layers),
+    "qwen3": Family(qk_norm=True, windowed=_late_layers, defaults={"head_dim": 128}),
+    "qwen3_moe": Family(qk_norm=True, windowed=lambda config, layer: bool(config.get("use_sliding_window"))),
+    "gemma3_text": Family(
+        qk_norm=True,
+        sandwich=True,
+        windowed=lambda config, layer: (layer + 1) % config["sliding_window_pattern"] > 0,
+        defaults=_GEMMA3,
+    ),
 }
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """The experts that stand in for the MLP in some layers."""
+
+    experts: int
+    fan: int
+    """How many each token takes."""
+    inner: int
+    renormalize: bool
+    shared_inner: int
+    """The width of an expert that every token takes, or 0."""
+    layers: frozenset[int]
 
 
 @dataclass(frozen=True)
@@ -60,10 +109,30 @@ class ModelSpec:
     hosted: Hosted | None = None
     """If transformers' modules run the model. Its other sizes are then an outline only."""
     vision: VisionSpec | None = None
+    mixture: Mixture | None = None
+    gelu: bool = False
+    sandwich: bool = False
+    query_scale: float | None = None
+    """If it is not 1 / sqrt(head_dim)."""
+    window_rope: Rope | None = None
+    """If window layers have their own."""
 
     @property
     def layers(self) -> int:
         return len(self.windows)
+
+    @property
+    def own_window(self) -> int | None:
+        """The window, if some layers have it and others do not. Those layers then keep their pages apart."""
+        return max(filter(None, self.windows), default=None) if None in self.windows else None
+
+    @property
+    def widest_mlp(self) -> int:
+        return max(self.intermediate_size, self.mixture.shared_inner if self.mixture else 0)
+
+    @property
+    def embedding_gain(self) -> float:
+        return self.hidden_size**0.5 if self.sandwich else 1.0
 
     @property
     def qkv_size(self) -> int:
@@ -90,7 +159,7 @@ def read_spec(folder: str | Path) -> ModelSpec:
         outline, hosted = read_hosted(config, path.parent)
         vision = hosted.tower.vision if hosted.tower else None
         return replace(_parse(outline), model_type=config["model_type"], hosted=hosted, vision=vision)
-    except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
+    except (KeyError, TypeError, ValueError, IndexError, ZeroDivisionError) as error:
         problem = f"lacks {error}" if isinstance(error, KeyError) else f"holds an unusable value: {error}"
         raise OutpostError(f"{path} {problem}.", "Restore the file that was published with the model.") from error
 
@@ -102,11 +171,18 @@ def _parse(config: Mapping[str, Any]) -> ModelSpec:
     family = FAMILIES.get(config["model_type"])
     if family is None:
         raise unsupported(config["model_type"], [*FAMILIES, *RENAMED_DECODERS, *VISION_FAMILIES, *HOSTED_FAMILIES])
-    if config.get("hidden_act", "silu") != "silu":
-        raise OutpostError(f"The activation {config['hidden_act']!r} is not supported.", "Choose a model with SiLU.")
+    config = {**config, **{key: value for key, value in family.defaults.items() if config.get(key) is None}}
+    activation = config.get("hidden_activation") or config.get("hidden_act", "silu")
+    if activation not in ("silu", "gelu_pytorch_tanh") or (
+        activation != "silu" and config.get("moe_intermediate_size")
+    ):
+        raise OutpostError(f"The activation {activation!r} is not supported.", "Choose a model with SiLU.")
+    for setting in ("final_logit_softcapping", "attn_logit_softcapping", "use_bidirectional_attention"):
+        if config.get(setting):
+            raise OutpostError(f"Models with {setting} are not supported.", "Choose a model without it.")
     hidden_size, heads = int(config["hidden_size"]), int(config["num_attention_heads"])
-    head_dim = int(config.get("head_dim") or family.head_dim or hidden_size // heads)
-    rope = read_rope(config, head_dim)
+    head_dim = int(config.get("head_dim") or hidden_size // heads)
+    rope, window_rope = read_ropes(config, head_dim)
     attention_bias = bool(config.get("attention_bias"))
     return ModelSpec(
         model_type=model_type,
@@ -120,7 +196,7 @@ def _parse(config: Mapping[str, Any]) -> ModelSpec:
         windows=_windows(config, family),
         norm_eps=float(config.get("rms_norm_eps", 1e-6)),
         rope=rope,
-        qkv_bias=family.qkv_bias or attention_bias,
+        qkv_bias=config.get("qkv_bias", family.qkv_bias) or attention_bias,
         output_bias=attention_bias and not family.qkv_bias,
         mlp_bias=bool(config.get("mlp_bias")),
         qk_norm=family.qk_norm,
@@ -129,16 +205,32 @@ def _parse(config: Mapping[str, Any]) -> ModelSpec:
         stored_dtype=config.get("dtype") or config.get("torch_dtype") or "float32",
         scheme=read_scheme(config),
         vision=vision,
+        mixture=_mixture(config),
+        gelu=activation != "silu",
+        sandwich=family.sandwich,
+        query_scale=config["query_pre_attn_scalar"] ** -0.5 if family.sandwich else None,
+        window_rope=window_rope,
     )
 
 
-def _windows(config: Mapping[str, Any], family: Family) -> tuple[int | None, ...]:
-    layers = int(config["num_hidden_layers"])
-    if family.default_window is None or (family.gated_window and not config.get("use_sliding_window")):
-        return (None,) * layers
-    window = config.get("sliding_window", family.default_window)
-    if not family.gated_window:
-        return (window,) * layers
-    if kinds := config.get("layer_types"):
-        return tuple(window if kind == "sliding_attention" else None for kind in kinds)
-    return tuple(window if layer >= config.get("max_window_layers", 28) else None for layer in range(layers))
+def _windows(config: Config, family: Family) -> tuple[int | None, ...]:
+    layers, kinds = range(int(config["num_hidden_layers"])), config.get("layer_types")
+    if family.windowed is None:
+        return (None,) * len(layers)
+    windowed = (kinds[layer] == "sliding_attention" if kinds else family.windowed(config, layer) for layer in layers)
+    return tuple((config.get("sliding_window", 4096) or None) if each else None for each in windowed)
+
+
+def _mixture(config: Config) -> Mixture | None:
+    experts = config.get("num_experts") or config.get("num_local_experts")
+    if not experts:
+        return None
+    step, dense = config.get("decoder_sparse_step", 1), config.get("mlp_only_layers") or ()
+    return Mixture(
+        experts=int(experts),
+        fan=int(config["num_experts_per_tok"]),
+        inner=int(config["moe_intermediate_size"]),
+        renormalize=bool(config.get("norm_topk_prob")),
+        shared_inner=int(config.get("shared_expert_intermediate_size") or 0),
+        layers=frozenset(range(step - 1, config["num_hidden_layers"], step)).difference(dense),
+    )

@@ -13,9 +13,9 @@ from engine.footprint import INT8, packing, slab_rows
 from engine.models.checkpoint import Checkpoint
 from engine.models.quantized import SPARE, Quantized, open_quantized
 from engine.models.scheme import Scheme
-from engine.models.spec import ModelSpec
+from engine.models.spec import Mixture, ModelSpec
 from engine.models.tower_weights import TowerWeights, load_tower
-from engine.ops.interface import Linear, Matrix, Norm
+from engine.ops.interface import Experts, Linear, Matrix, Norm
 from engine.ops.packed import TILE_ROWS, Packed, round_to_nearest
 from engine.tower_footprint import tower_config
 
@@ -34,8 +34,12 @@ class Layer:
     k_norm: Norm | None
     output: Linear
     mlp_norm: Norm
-    gate_up: Linear
-    down: Linear
+    mlp: tuple[Linear, Linear] | None
+    """Gate and up, then down. Beside `experts`, it is the shared one."""
+    experts: tuple[Linear, Experts] | None
+    """With their router."""
+    attention_post_norm: Norm | None
+    mlp_post_norm: Norm | None
 
 
 @dataclass(frozen=True)
@@ -63,9 +67,9 @@ class Loader:
     def tensor(self, name: str, rows: int, *columns: int) -> Tensor:
         return self._reader(name, rows, *columns)(0, rows).to(self.dtype)
 
-    def norm(self, name: str, size: int, eps: float) -> Norm:
-        weight = self.tensor(f"{name}.weight", size)
-        return Norm(weight if self.checkpoint else weight + 1, eps)
+    def norm(self, name: str, size: int, eps: float, less_one: bool = False) -> Norm:
+        weight = self._reader(f"{name}.weight", size)(0, size).float()
+        return Norm(weight.add_(less_one or not self.checkpoint).to(self.dtype), eps)
 
     def linear(
         self,
@@ -76,7 +80,7 @@ class Loader:
         delicate: bool = False,
         after: Norm | None = None,
     ) -> Linear:
-        """`parts` maps each projection to its rows. They are stacked, or interleaved if `gated`.
+        """`parts` maps each projection to its rows. They are stacked, or interleaved in pairs if `gated`.
 
         `after` is a norm that feeds this and nothing else. Rounding to 4 bits rescales its weight.
         """
@@ -157,22 +161,47 @@ class Loader:
 def load_layer(load: Loader, spec: ModelSpec, index: int) -> Layer:
     name = f"model.layers.{index}"
     attention, mlp = f"{name}.self_attn", f"{name}.mlp"
-    width, inner, eps = spec.hidden_size, spec.intermediate_size, spec.norm_eps
+    width = spec.hidden_size
     queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
     qkv = {f"{attention}.q_proj": queries, f"{attention}.k_proj": keys, f"{attention}.v_proj": keys}
-    gate_up = {f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}
-    attention_norm = load.norm(f"{name}.input_layernorm", width, eps)
-    mlp_norm = load.norm(f"{name}.post_attention_layernorm", width, eps)
+
+    def norm(name: str, size: int = width) -> Norm:
+        return load.norm(name, size, spec.norm_eps, spec.sandwich)
+
+    mixture = spec.mixture if spec.mixture and index in spec.mixture.layers else None
+    attention_norm = norm(f"{name}.input_layernorm")
+    mlp_norm = norm(f"{name}.pre_feedforward_layernorm" if spec.sandwich else f"{name}.post_attention_layernorm")
+
+    def dense(name: str, inner: int) -> tuple[Linear, Linear]:
+        parts, last = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}, not mixture and index == spec.layers - 1
+        gate_up = load.linear(parts, width, spec.mlp_bias, gated=True, after=None if mixture else mlp_norm)
+        down = load.linear({f"{name}.down_proj": width}, inner, spec.mlp_bias, delicate=last)
+        return replace(gate_up, gelu=spec.gelu), down
+
+    every_tokens = (f"{mlp}.shared_expert", mixture.shared_inner) if mixture else (mlp, spec.intermediate_size)
     return Layer(
         attention_norm=attention_norm,
         qkv=load.linear(qkv, width, spec.qkv_bias, after=attention_norm),
-        q_norm=load.norm(f"{attention}.q_norm", spec.head_dim, eps) if spec.qk_norm else None,
-        k_norm=load.norm(f"{attention}.k_norm", spec.head_dim, eps) if spec.qk_norm else None,
+        q_norm=norm(f"{attention}.q_norm", spec.head_dim) if spec.qk_norm else None,
+        k_norm=norm(f"{attention}.k_norm", spec.head_dim) if spec.qk_norm else None,
         output=load.linear({f"{attention}.o_proj": width}, queries, spec.output_bias),
         mlp_norm=mlp_norm,
-        gate_up=load.linear(gate_up, width, spec.mlp_bias, gated=True, after=mlp_norm),
-        down=load.linear({f"{mlp}.down_proj": width}, inner, spec.mlp_bias, delicate=index == spec.layers - 1),
+        mlp=dense(*every_tokens) if every_tokens[1] else None,
+        experts=_load_experts(load, mixture, mlp, width) if mixture else None,
+        attention_post_norm=norm(f"{name}.post_attention_layernorm") if spec.sandwich else None,
+        mlp_post_norm=norm(f"{name}.post_feedforward_layernorm") if spec.sandwich else None,
     )
+
+
+def _load_experts(load: Loader, mixture: Mixture, name: str, width: int) -> tuple[Linear, Experts]:
+    # The router is small, and rounding it would change which experts run, so it is never packed.
+    gates = {f"{name}.gate": mixture.experts} | ({f"{name}.shared_expert_gate": 1} if mixture.shared_inner else {})
+    router = torch.cat([load.open(gate, rows, width)(0, rows) for gate, rows in gates.items()]).to(load.dtype)
+    names = [f"{name}.experts.{index}" for index in range(mixture.experts)]
+    gate_up = {f"{expert}.{part}_proj": mixture.inner for expert in names for part in ("gate", "up")}
+    down = {f"{expert}.down_proj": width for expert in names}
+    stacks = load.matrix(gate_up, width, gated=True), load.matrix(down, mixture.inner)
+    return Linear(router), Experts(*stacks, mixture.experts, mixture.fan, mixture.renormalize)
 
 
 def load_weights(spec: ModelSpec, config: EngineConfig) -> Weights:
@@ -182,7 +211,7 @@ def load_weights(spec: ModelSpec, config: EngineConfig) -> Weights:
     weights = Weights(
         embedding,
         [load_layer(load, spec, index) for index in range(spec.layers)],
-        load.norm("model.norm", width, spec.norm_eps),
+        load.norm("model.norm", width, spec.norm_eps, spec.sandwich),
         Linear(embedding if spec.tied_head else load.matrix({"lm_head": spec.vocab_size}, width, delicate=True)),
     )
     if spec.vision:
@@ -200,15 +229,12 @@ def _slabs(
     readers: Sequence[Callable[[int, int], Piece]], parts: Mapping[str, int], columns: int, gated: bool
 ) -> Iterator[tuple[int, list[Piece]]]:
     """The fused matrix in slabs: each one's first row, and the pieces whose rows alternate in it."""
-    step, base = slab_rows(columns), 0
-    if gated:
-        for start in range(0, max(parts.values()), step // 2):
-            yield 2 * start, [read(start, start + step // 2) for read in readers]
-        return
-    for read, rows in zip(readers, parts.values(), strict=True):
-        for start in range(0, rows, step):
-            yield base + start, [read(start, start + step)]
-        base += rows
+    together, base, counts = 1 + gated, 0, list(parts.values())
+    step = slab_rows(columns) // together
+    for first in range(0, len(readers), together):
+        for start in range(0, counts[first], step):
+            yield base + together * start, [read(start, start + step) for read in readers[first : first + together]]
+        base += together * counts[first]
 
 
 def _column_sizes(readers: Sequence[Reader], columns: int) -> Tensor:
@@ -229,7 +255,7 @@ def _interleave(parts: Sequence[Tensor]) -> Tensor:
 def _tensors(value: object) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
-    elif isinstance(value, list):
+    elif isinstance(value, list | tuple):
         for item in value:
             yield from _tensors(item)
     elif is_dataclass(value):

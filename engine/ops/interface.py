@@ -10,7 +10,7 @@ from torch import Tensor
 from engine.config import PAGE_SIZE
 from engine.ops.packed import Packed
 
-OPS = ("embed", "rotary", "linear", "attention", "varlen_attention", "sample")
+OPS = ("embed", "rotary", "linear", "add_norm", "experts", "attention", "varlen_attention", "sample")
 
 Matrix = Tensor | Packed
 """[outputs, inputs]"""
@@ -22,6 +22,21 @@ class Linear:
     bias: Tensor | None = None
     gated: bool = False
     """Rows alternate gate, up; the output is silu(gate) * up, half as wide."""
+    gelu: bool = False
+    """The gate is GELU's tanh form instead."""
+
+
+@dataclass(frozen=True)
+class Experts:
+    """Gated MLPs, of which each token takes the `fan` with the highest logits."""
+
+    gate_up: Matrix
+    """Every expert's rows, one expert after another."""
+    down: Matrix
+    count: int
+    fan: int
+    renormalize: bool
+    """The weights are a softmax over the chosen experts, not over all."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +75,10 @@ class Batch:
     """
 
     tokens: Tensor
-    """[tokens, 5]: id, cache slot and three positions. An id of -1 - n stands for the last step's n-th sample."""
+    """[tokens, 6]: id, cache slot, three positions, and how many later tokens it sees.
+
+    An id of -1 - n stands for the last step's n-th sample.
+    """
     sequences: Tensor
     """[sequences, 4]: first token, token count, length with those tokens, and where its pages start in `pages`."""
     pages: Tensor
@@ -68,6 +86,8 @@ class Batch:
     """This many leading sequences have one token each."""
     longest_query: int
     """No sequence has more tokens than this."""
+    windowed: "Batch | None" = None
+    """The same, with the slots and pages of the window layers, if those have their own."""
 
     def slots(self, first_page: int, length: int) -> Tensor:
         """The cache slot of each token of a sequence."""
@@ -85,7 +105,9 @@ class Batch:
 
 
 class Ops(Protocol):
-    def embed(self, table: Matrix, batch: Batch, sampled: Tensor, history: Tensor, out: Tensor) -> None:
+    def embed(
+        self, table: Matrix, batch: Batch, sampled: Tensor, history: Tensor, out: Tensor, gain: float = 1
+    ) -> None:
         """Looks each token up, and records its id at its cache slot in `history`."""
 
     def rotary(self, rotary: Rotary, batch: Batch, out: Tensor) -> None:
@@ -93,6 +115,15 @@ class Ops(Protocol):
 
     def linear(self, x: Tensor, layer: Linear, out: Tensor, norm: Norm | None = None, add: bool = False) -> None:
         """Applies `layer` to `x`, after an RMS `norm` if given. `add` adds to `out`. `out` may be float32."""
+
+    def add_norm(self, x: Tensor, norm: Norm, out: Tensor) -> None:
+        """Adds the RMS norm of `x` to `out`."""
+
+    def experts(self, x: Tensor, norm: Norm, logits: Tensor, layer: Experts, shared: Tensor | None) -> None:
+        """Adds to `x` the weighted results of each token's experts on its norm. `logits` is float32.
+
+        A `shared` expert's result is added too, weighted by the sigmoid of one more logit.
+        """
 
     def attention(self, qkv: Tensor, rotation: Tensor, layer: Attention, batch: Batch, out: Tensor) -> None:
         """Norms and rotates queries and keys, caches keys and values, and attends causally. May overwrite `qkv`."""

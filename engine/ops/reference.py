@@ -10,7 +10,7 @@ from engine.config import EngineConfig
 from engine.footprint import slab_rows
 from engine.models.spec import ModelSpec
 from engine.ops import sampling
-from engine.ops.interface import Attention, Batch, Linear, Matrix, Norm, Rotary
+from engine.ops.interface import Attention, Batch, Experts, Linear, Matrix, Norm, Rotary
 from engine.ops.packed import Packed
 
 
@@ -25,6 +25,11 @@ def rotate(x: Tensor, rotation: Tensor) -> Tensor:
     """x: [tokens, heads, head_dim]. Channel i pairs with channel i + head_dim / 2."""
     (first, second), (cos, sin) = x.chunk(2, -1), rotation[:, None].chunk(2, -1)
     return torch.cat((first * cos - second * sin, second * cos + first * sin), -1).to(x.dtype)
+
+
+def _share(stack: Matrix, index: int, count: int) -> Matrix:
+    start, stop = (stack.shape[0] // count * each for each in (index, index + 1))
+    return stack.slab(start, stop) if isinstance(stack, Packed) else stack[start:stop]
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, scale: float | None = None) -> Tensor:
@@ -52,11 +57,13 @@ class _Cache:
 
 
 class ReferenceOps:
-    def embed(self, table: Matrix, batch: Batch, sampled: Tensor, history: Tensor, out: Tensor) -> None:
+    def embed(
+        self, table: Matrix, batch: Batch, sampled: Tensor, history: Tensor, out: Tensor, gain: float = 1
+    ) -> None:
         ids, slots = batch.tokens[:, 0], batch.tokens[:, 1]
         ids = torch.where(ids < 0, sampled[(-1 - ids).clamp(min=0)].clamp(min=0), ids)
         history[slots[slots >= 0]] = ids[slots >= 0]
-        out.copy_(table.lookup(ids) if isinstance(table, Packed) else table[ids])
+        torch.mul(table.lookup(ids) if isinstance(table, Packed) else table[ids], gain, out=out)
 
     def rotary(self, rotary: Rotary, batch: Batch, out: Tensor) -> None:
         angles = batch.tokens[:, 2:][:, rotary.axes] * rotary.frequencies
@@ -74,11 +81,30 @@ class ReferenceOps:
         else:
             y = F.linear(x, weight, layer.bias)
         if layer.gated:
-            y = F.silu(y[:, 0::2].contiguous(), inplace=True).mul_(y[:, 1::2])
+            gate = (
+                F.gelu(y[:, 0::2], approximate="tanh") if layer.gelu else F.silu(y[:, 0::2].contiguous(), inplace=True)
+            )
+            y = gate.mul_(y[:, 1::2])
         if add:
             out.add_(y)
         else:
             out.copy_(y)
+
+    def add_norm(self, x: Tensor, norm: Norm, out: Tensor) -> None:
+        out.add_(rms_norm(x, norm))
+
+    def experts(self, x: Tensor, norm: Norm, logits: Tensor, layer: Experts, shared: Tensor | None) -> None:
+        weights, chosen = logits[:, : layer.count].softmax(-1).topk(layer.fan)
+        weights = weights / weights.sum(-1, keepdim=True) if layer.renormalize else weights
+        normed, total = rms_norm(x, norm), x.to(torch.float32, copy=True)
+        for expert in chosen.unique().tolist():
+            tokens, ranks = (chosen == expert).nonzero(as_tuple=True)
+            gate_up, down = (_share(stack, expert, layer.count) for stack in (layer.gate_up, layer.down))
+            inner, result = x.new_empty(len(tokens), down.shape[1]), x.new_empty(len(tokens), x.shape[1])
+            self.linear(normed[tokens], Linear(gate_up, gated=True), inner)
+            self.linear(inner, Linear(down), result)
+            total[tokens] += weights[tokens, ranks, None] * result
+        x.copy_(total if shared is None else total.addcmul_(logits[:, -1:].sigmoid(), shared))
 
     def attention(self, qkv: Tensor, rotation: Tensor, layer: Attention, batch: Batch, out: Tensor) -> None:
         keys, values = _Cache(layer.keys, layer.key_scales), _Cache(layer.values, layer.value_scales)
@@ -94,9 +120,10 @@ class ReferenceOps:
             if layer.window:
                 slots = slots[-(layer.window + count - 1) :]
             if count > 1:
-                past = len(slots) - count
-                mask = torch.ones(count, len(slots), dtype=torch.bool, device=qkv.device).tril_(past)
-                mask = mask.triu_(past - layer.window + 1) if layer.window else mask
+                keys_at = torch.arange(len(slots), device=qkv.device)
+                own = keys_at[-count:, None]
+                mask = keys_at <= own + batch.tokens[tokens, 5:]
+                mask = mask.logical_and_(keys_at > own - layer.window) if layer.window else mask
             seen = keys.read(slots, q.dtype), values.read(slots, q.dtype)
             out[tokens] = _attend(q[tokens], *seen, mask, layer.scale).flatten(1)
 

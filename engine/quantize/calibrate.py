@@ -59,8 +59,8 @@ class _Noting(Loader):
         self.fused: list[_Fused] = []
         self.names: dict[Tensor, str] = {}
 
-    def norm(self, name: str, size: int, eps: float) -> Norm:
-        norm = super().norm(name, size, eps)
+    def norm(self, name: str, size: int, eps: float, less_one: bool = False) -> Norm:
+        norm = super().norm(name, size, eps, less_one)
         self.names[norm.weight] = f"{name}.weight"
         return norm
 
@@ -177,7 +177,9 @@ def _advance(decoder: Decoder, states: list[Tensor]) -> None:
         index = torch.arange(count, dtype=torch.int32, device=state.device)
         sequences = index.new_tensor([[0, count, count, 0]])
         decoder.hidden[:count] = state
-        decoder.forward(Batch(index[:, None].expand(-1, 5), sequences, index, 0, count))
+        decoder.forward(
+            Batch(torch.nn.functional.pad(index[:, None].expand(-1, 5), (0, 1)), sequences, index, 0, count)
+        )
         state.copy_(decoder.hidden[:count])
 
 

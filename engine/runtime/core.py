@@ -18,6 +18,7 @@ from typing import TypeVar
 
 from engine.config import PAGE_SIZE, EngineConfig
 from engine.errors import OutpostError, RequestError
+from engine.footprint import window_pages
 from engine.models.spec import read_spec
 from engine.ops.select import select_ops
 from engine.runtime.device import is_out_of_memory, use_device
@@ -26,6 +27,7 @@ from engine.runtime.runner import Flight, Runner
 from engine.scheduling.pages import PagePool
 from engine.scheduling.request import Finish, Request
 from engine.scheduling.scheduler import Scheduler, Work
+from engine.scheduling.windows import WindowPool
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +57,9 @@ class Core:
         self.failure: BaseException | None = None
         self.busy_since: float | None = None
         self._overlap = config.device == "cuda" if overlap is None else overlap
-        self._pool = PagePool(config.pages, PAGE_SIZE, reuse=not config.disable_radix_cache)
+        window = self.spec.own_window
+        windows = WindowPool(window_pages(self.spec, config), PAGE_SIZE, window) if window else None
+        self._pool = PagePool(config.pages, PAGE_SIZE, not config.disable_radix_cache, windows)
         self._scheduler = Scheduler(
             self._pool, config.chunked_prefill_size, config.max_running_requests, config.speculative_num_draft_tokens
         )
@@ -75,6 +79,12 @@ class Core:
         if wanted > limit:
             raise RequestError(
                 f"The prompt and its output need {wanted} tokens; the limit is {limit}.", "max_new_tokens"
+            )
+        whole = max((span.end - span.start for span in request.spans if span.two_way), default=0)
+        if whole > self.config.chunked_prefill_size:
+            raise RequestError(
+                f"This model takes a picture's {whole} tokens at once: raise --chunked-prefill-size to that.",
+                "image_data",
             )
         request.seed = self._seeds.getrandbits(64) if request.params.seed is None else request.params.seed
         if not self._order(lambda: self._scheduler.add(request)):

@@ -36,7 +36,7 @@ class Graphs:
 
     def _capture(self, shape: Shape) -> torch.cuda.CUDAGraph:
         batch = self._staging.upload([], shape, {}).batch
-        self._decoder.forward(batch, depth=1)  # loads kernels, which a capture cannot
+        self._decoder.forward(batch, depth=2)  # loads kernels ahead of the capture
         torch.cuda.current_stream().synchronize()
         graph = torch.cuda.CUDAGraph()
         # On the engine's own stream: a graph captured on another would escape an SM confinement.

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from engine.config import PAGE_SIZE, EngineConfig
-from engine.footprint import SCORED_ROWS, graph_sizes, logit_rows
+from engine.footprint import SCORED_ROWS, graph_sizes, logit_rows, window_pages
 from engine.models.decoder import Decoder
 from engine.models.spec import ModelSpec
 from engine.models.weights import load_weights
@@ -59,10 +59,12 @@ class Runner:
         self._received = torch.zeros(rows, dtype=torch.int32, pin_memory=on_gpu)
         self._done = torch.cuda.Event() if on_gpu else None
         self._places: dict[Request, int] = {}
-        self._staging = Staging(config)
-        self._warm_up(config)
-        # The reference attention reads the batch on the host, which a graph cannot replay.
-        sizes = graph_sizes(config) if selection.backends["attention"] != "reference" else ([], [])
+        self._staging = Staging(config, tables=2 if spec.own_window else 1)
+        self._gain = spec.embedding_gain
+        self._warm_up(spec, config)
+        # The reference for these reads the batch or the routing on the host, which a graph cannot replay.
+        waiting = ("attention", "experts") if spec.mixture else ("attention",)
+        sizes = graph_sizes(config) if all(selection.backends[op] != "reference" for op in waiting) else ([], [])
         self._graphs = Graphs(self.decoder, self._staging, *sizes)
 
     def forward(self, step: list[Work]) -> Flight:
@@ -123,7 +125,7 @@ class Runner:
     def _embed(self, step: list[Work], shape: Shape) -> Flight:
         staged = self._staging.upload(step, shape, self._places)
         hidden = self.decoder.hidden[: shape.tokens]
-        self.ops.embed(self.decoder.weights.embedding, staged.batch, self._sampled, self._history, hidden)
+        self.ops.embed(self.decoder.weights.embedding, staged.batch, self._sampled, self._history, hidden, self._gain)
         places, count = {}, 0
         for work in step:
             if work.samples:
@@ -147,12 +149,13 @@ class Runner:
             scores = score(logits, torch.tensor(tokens, device=logits.device), alternatives)
             request.prompt_logprobs += scores.read(slice(None), tokens, alternatives)
 
-    def _warm_up(self, config: EngineConfig) -> None:
+    def _warm_up(self, spec: ModelSpec, config: EngineConfig) -> None:
         """Runs the steps that need the most memory. One layer will do, as each frees what it took."""
         length = config.max_request_tokens
         params = SamplingParams(top_k=2, repetition_penalty=1.1, logprobs=1)
         longest = Request("warm-up", [0] * length, params, deliver=print)
         longest.pages.extend(range(-(-length // PAGE_SIZE)))
+        longest.window_pages.extend(page % max(window_pages(spec, config), 1) for page in longest.pages)
         count = min(config.chunked_prefill_size, length)
         samples = min(count, logit_rows(config))
         step = [Work(longest, length - count, count, samples)]

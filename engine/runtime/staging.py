@@ -16,7 +16,7 @@ from engine.ops.sampling import ROW, pack_row
 from engine.scheduling.request import Request
 from engine.scheduling.scheduler import Work
 
-PADDING_TOKEN = array("i", (0, -1, 0, 0, 0))
+PADDING_TOKEN = array("i", (0, -1, 0, 0, 0, 0))
 PADDING_SEQUENCE = array("i", (0, 0, 0, 0))
 
 
@@ -40,41 +40,44 @@ class Staged:
 
 
 class Staging:
-    def __init__(self, config: EngineConfig) -> None:
-        words = staging_words(config)
+    def __init__(self, config: EngineConfig, tables: int) -> None:
+        """With two page `tables`, the second is the window layers'."""
+        self._tables, words = tables, staging_words(config)
         self._device = torch.zeros(words, dtype=torch.int32, device=config.device)
         # Two, because the copy for one step may still be queued while the next is laid out.
         self._hosts = [torch.empty(words, dtype=torch.int32, pin_memory=config.device == "cuda") for _ in range(2)]
-        self._views: dict[tuple[int, int], tuple[Tensor, Tensor, Tensor]] = {}
+        self._views: dict[tuple[int, int], list[tuple[Tensor, Tensor, Tensor]]] = {}
 
     def batch(self, shape: Shape) -> Batch:
         if (views := self._views.get(shape[:2])) is None:
-            tokens, sequences, pages = self._device.tensor_split(
-                (5 * shape.tokens, 5 * shape.tokens + 4 * shape.sequences)
-            )
-            views = tokens.view(-1, 5), sequences.view(-1, 4), pages
+            split, size = 6 * shape.tokens, 6 * shape.tokens + 4 * shape.sequences
+            tables, pages = self._device[: self._tables * size].view(-1, size), self._device[self._tables * size :]
+            views = [(table[:split].view(-1, 6), table[split:].view(-1, 4), pages) for table in tables]
             if shape.decodes == shape.tokens:  # the shapes of decode steps recur, and are few
                 self._views[shape[:2]] = views
-        return Batch(*views, shape.decodes, shape.longest_query)
+        windowed = Batch(*views[1], shape.decodes, shape.longest_query) if self._tables > 1 else None
+        return Batch(*views[0], shape.decodes, shape.longest_query, windowed)
 
     def upload(self, step: list[Work], shape: Shape, unread: Mapping[Request, int]) -> Staged:
         """`unread` gives each request's place among the last step's samples."""
-        tokens, sequences, pages, sources, draws = (array("i") for _ in range(5))
-        count = 0
-        for work in step:
-            request, end = work.request, work.start + work.count
-            ids = [*request.tokens[work.start : end]]
-            if len(ids) + len(work.draft) < work.count:
-                ids.append(-1 - unread[request])
-            _add_tokens(tokens, request, work.start, [*ids, *work.draft])
-            sequences.extend((count, work.count, end, len(pages)))
-            count += work.count
-            for back in reversed(range(work.samples)):
-                sources.append(count - 1 - back)
-                draws.frombytes(pack_row(request, len(pages), end - back))
-            pages.extend(request.pages)
-        words = tokens + PADDING_TOKEN * (shape.tokens - count)
-        words += sequences + PADDING_SEQUENCE * (shape.sequences - len(step)) + pages + draws + sources
+        words, pages, sources, draws = (array("i") for _ in range(4))
+        for table in range(self._tables):
+            sequences, count = array("i"), 0
+            for work in step:
+                request, end = work.request, work.start + work.count
+                own = request.window_pages if table else request.pages
+                ids = request.tokens[work.start : end] or [-1 - unread[request]]
+                _add_tokens(words, request, own, work.start, [*ids, *work.draft])
+                sequences.extend((count, work.count, end, len(pages)))
+                count += work.count
+                for back in reversed(range(0 if table else work.samples)):
+                    sources.append(count - 1 - back)
+                    draws.frombytes(pack_row(request, len(pages), end - back))
+                pages.extend(own)
+            words += (
+                PADDING_TOKEN * (shape.tokens - count) + sequences + PADDING_SEQUENCE * (shape.sequences - len(step))
+            )
+        words += pages + draws + sources
 
         self._hosts.reverse()
         host = self._hosts[0][: len(words)]
@@ -89,18 +92,22 @@ class Staging:
         )
 
 
-def _add_tokens(words: "array[int]", request: Request, start: int, ids: list[int]) -> None:
+def _add_tokens(words: "array[int]", request: Request, pages: "array[int]", start: int, ids: list[int]) -> None:
     if len(ids) == 1 and start >= request.prompt_length:
-        slot = request.pages[start // PAGE_SIZE] * PAGE_SIZE + start % PAGE_SIZE
+        slot = pages[start // PAGE_SIZE] * PAGE_SIZE + start % PAGE_SIZE
         position = start + request.position_offset
-        words.extend((ids[0], slot, position, position, position))
+        words.extend((ids[0], slot, position, position, position, 0))
         return
     index = np.arange(start, start + len(ids))
-    table = np.empty((len(ids), 5), np.int32)
+    table = np.zeros((len(ids), 6), np.int32)
     table[:, 0] = ids
-    table[:, 1] = np.array(request.pages)[index // PAGE_SIZE] * PAGE_SIZE + index % PAGE_SIZE
-    table[:, 2:] = index[:, None] + request.position_offset
+    table[:, 1] = np.array(pages)[index // PAGE_SIZE] * PAGE_SIZE + index % PAGE_SIZE
+    table[:, 2:5] = index[:, None] + request.position_offset
     if request.positions is not None:
         given = request.positions[start : start + len(ids)]
-        table[: len(given), 2:] = given
+        table[: len(given), 2:5] = given
+    for span in request.spans:
+        if span.two_way:
+            inside = (span.start <= index) & (index < span.end)
+            table[inside, 5] = span.end - 1 - index[inside]
     words.frombytes(table.tobytes())

@@ -9,10 +9,12 @@ from collections import OrderedDict
 from hashlib import blake2b
 
 from engine.scheduling.request import Request
+from engine.scheduling.windows import WindowPool
 
 
 class PagePool:
-    def __init__(self, pages: int, page_size: int, reuse: bool = True) -> None:
+    def __init__(self, pages: int, page_size: int, reuse: bool = True, windows: WindowPool | None = None) -> None:
+        self.windows = windows
         self.page_size = page_size
         self.reuse = reuse
         self.holders = [0] * pages
@@ -37,6 +39,8 @@ class PagePool:
             if page is None:
                 break
             shared.append(page)
+        if self.windows:
+            del shared[self.windows.reusable(shared) :]
         fresh = self._pages_for(len(request.tokens)) - len(shared)
         if fresh + sum(page in self.idle for page in shared) > self.available:
             return None
@@ -69,12 +73,17 @@ class PagePool:
         """Offers the full pages among the request's first `tokens` to later requests."""
         while self.reuse and request.published < tokens // self.page_size:
             key, page = self._key(request, request.published), request.pages[request.published]
+            if (twin := self.page_of.get(key)) in self.idle and twin is not None:  # its window page may be gone
+                del self.idle[twin], self.key_of[twin], self.page_of[key]
+                self.blank.append(twin)
             if key not in self.page_of:
                 self.page_of[key] = page
                 self.key_of[page] = key
             request.published += 1
 
     def release(self, request: Request) -> None:
+        if self.windows:
+            self.windows.release(request)
         # Last page first: a prefix is worth more than its continuations, so it is evicted after them.
         for page in reversed(request.pages):
             self.holders[page] -= 1

@@ -83,6 +83,8 @@ class Span:
     start: int
     end: int
     digest: bytes
+    two_way: bool = field(default=False, kw_only=True)
+    """Its tokens all see one another, so no step ends among them."""
 
 
 @dataclass(eq=False)
@@ -113,6 +115,9 @@ class Request:
     unread: int = field(init=False, default=0)
     """Queued steps that sample a token for this request."""
     pages: "array[int]" = field(init=False, default_factory=lambda: array("i"))
+    window_pages: "array[int]" = field(init=False, default_factory=lambda: array("i"))
+    """The window layers' own pages, if they have them. Those before `window_start` have been given back."""
+    window_start: int = field(init=False, default=0)
     page_keys: list[bytes] = field(init=False, default_factory=list)
     published: int = field(init=False, default=0)
     """Leading pages that have been offered to the prefix cache."""

@@ -51,7 +51,7 @@ class Scheduler:
         self._drafters: dict[Request, Drafter] = {}
 
     def add(self, request: Request) -> None:
-        """The request's prompt and output must fit the pool on their own."""
+        """The request's prompt and output must fit the pool on their own, and each two-way span the budget."""
         heapq.heappush(self._waiting, (request.rank, next(self._tickets), request))
         self.queued += 1
 
@@ -68,10 +68,13 @@ class Scheduler:
                 break
             step.append(self._take(request, budget - (len(self.running) - index - 1)))
             budget -= step[-1].count
-        if len(self.running) == running:  # after a preemption, a newcomer would only cause the next one
+        # After a preemption, a newcomer would only cause the next one. And if a span found no room in the budget,
+        # newcomers could keep it waiting for good.
+        if len(self.running) == running and all(work.count for work in step):
             while budget and (newcomer := self._admit()):
                 step.append(self._take(newcomer, budget))
-                budget -= step[-1].count
+                budget = budget - step[-1].count if step[-1].samples else 0
+        step = [work for work in step if work.count]
         if self.max_draft:
             self._add_drafts(step)
         return step
@@ -115,7 +118,13 @@ class Scheduler:
     def _take(self, request: Request, budget: int) -> Work:
         start = request.computed
         gap = len(request.tokens) + request.unread - start
-        work = Work(request, start, min(gap, budget), samples=int(gap <= budget))
+        end = start + min(gap, budget)
+        for span in request.spans if gap > budget else ():
+            if span.two_way and span.start < end < span.end:
+                end = max(span.start, start)
+        work = Work(request, start, end - start, samples=int(gap <= budget))
+        if self.pool.windows:
+            self.pool.windows.slide(request, start, end)
         request.computed += work.count
         request.unread += work.samples
         if work.count > 1:
@@ -168,6 +177,8 @@ class Scheduler:
                 work.draft = draft
                 work.count = work.samples = 1 + len(draft)
                 spare -= len(draft)
+                if self.pool.windows:
+                    self.pool.windows.slide(request, work.start, work.start + work.count)
 
     def _retire(self, request: Request) -> None:
         request.finished = True

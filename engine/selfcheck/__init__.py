@@ -19,7 +19,11 @@ from engine.selfcheck.ops import Comparison
 from engine.selfcheck.picture import check_picture
 
 MODEL = {
-    "model_type": "qwen3",
+    "model_type": "qwen3_moe",
+    "num_experts": 8,
+    "num_experts_per_tok": 8,  # all of them, so that rounding cannot change the choice
+    "moe_intermediate_size": 64,
+    "mlp_only_layers": [0],
     "vocab_size": 1000,
     "hidden_size": 256,
     "intermediate_size": 512,
@@ -48,7 +52,10 @@ def _check_ops(config: EngineConfig) -> list[str]:
             compare.embed(5, 100, 256, bits)
             for tokens, features in ((1, "norm gated"), (11, "bias add"), (30, "norm float"), (120, "norm gated")):
                 compare.linear(tokens, 208, 256, bits, features=features)
-        for head_dim in (64, 128):
+            for tokens in (2, 40):
+                compare.experts(tokens, 8, 2, 256, 64, bits)
+        compare.add_norm(3, 256)
+        for head_dim in (64, 128, 256):
             compare.rotary(5, head_dim)
             compare.attention([(1, 700), (1, 3), (70, 90)], 6, 2, head_dim, features="norm")
         for head_dim in (64, 80, 128):

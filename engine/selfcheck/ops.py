@@ -10,7 +10,7 @@ from torch import Tensor
 
 from engine.config import PAGE_SIZE
 from engine.errors import OutpostError
-from engine.ops.interface import Attention, Batch, Linear, Matrix, Norm, Ops, Rotary
+from engine.ops.interface import Attention, Batch, Experts, Linear, Matrix, Norm, Ops, Rotary
 from engine.ops.packed import Packed, round_to_nearest
 from engine.ops.reference import ReferenceOps
 from engine.ops.sampling import pack_row
@@ -36,14 +36,14 @@ class Comparison:
         results = []
         for ops in (self.ops, REFERENCE):
             history, out = self._ints([0] * PAGE_SIZE * len(batch.pages)), self._nans(tokens + 1, columns)
-            ops.embed(table, batch, self._ints([3, 8]), history, out)
+            ops.embed(table, batch, self._ints([3, 8]), history, out, 1.5)
             results.append((out, history))
         self._compare("embed", results[0][0], results[1][0])
         self._require(torch.equal(results[0][1], results[1][1]), "embed", "other ids")
 
     def rotary(self, tokens: int, head_dim: int) -> None:
         pairs, batch = head_dim // 2, self._batch([(tokens, tokens)])
-        batch.tokens[:, 2:] = torch.randint(100_000, (tokens, 3), generator=self._random)
+        batch.tokens[:, 2:5] = torch.randint(100_000, (tokens, 3), generator=self._random)
         frequencies = 1e6 ** -(torch.arange(pairs, device=self.device) / pairs)
         rotary = Rotary(frequencies, self._ints([pair % 3 for pair in range(pairs)]), gain=1.2)
         found, expected = self._nans(2, tokens, head_dim).float()
@@ -52,11 +52,13 @@ class Comparison:
         self._compare("rotary", found, expected, torch.float32)
 
     def linear(self, tokens: int, rows: int, columns: int, bits: int = 16, group: int = 32, features: str = "") -> None:
-        """`features` may name: norm, bias, order, and one of gated, add and float."""
+        """`features` may name: norm, bias, order, gelu, and one of gated, add and float."""
         weight = self._matrix(rows, columns, bits, group)
         if "order" in features and isinstance(weight, Packed):
             weight = replace(weight, order=self._ints(torch.randperm(columns, generator=self._random).tolist()))
-        layer = Linear(weight, self._normal(rows) if "bias" in features else None, "gated" in features)
+        layer = Linear(
+            weight, self._normal(rows) if "bias" in features else None, "gated" in features, "gelu" in features
+        )
         norm = Norm(1 + self._normal(columns) / 4, 1e-2) if "norm" in features else None
         x = self._normal(tokens, columns) * (1 + self._normal(tokens, 1).abs())
         shape = (tokens, rows // 2 if layer.gated else rows)
@@ -67,6 +69,30 @@ class Comparison:
         REFERENCE.linear(x, layer, expected, norm, "add" in features)
         self._compare("linear", found, expected)
 
+    def add_norm(self, tokens: int, columns: int) -> None:
+        x, norm, found = (
+            3 * self._normal(tokens, columns),
+            Norm(self._normal(columns), 1e-2),
+            self._normal(tokens, columns),
+        )
+        expected = found.clone()
+        self.ops.add_norm(x, norm, found)
+        REFERENCE.add_norm(x, norm, expected)
+        self._compare("add_norm", found, expected)
+
+    def experts(
+        self, tokens: int, count: int, fan: int, width: int, inner: int, bits: int = 16, shared: bool = False
+    ) -> None:
+        stacks = self._matrix(count * 2 * inner, width, bits), self._matrix(count * width, inner, bits)
+        layer, norm = Experts(*stacks, count, fan, renormalize=not shared), Norm(2 + self._normal(width) / 4, 1e-2)
+        logits = torch.randn(tokens, count + shared, generator=self._random).to(self.device)
+        logits[:, 1] += 2  # a favourite, whose choices fill several groups
+        found, result = self._normal(tokens, width) / 4, self._normal(tokens, width) if shared else None
+        expected = found.clone()
+        self.ops.experts(found, norm, logits, layer, result)
+        REFERENCE.experts(expected, norm, logits, layer, result)
+        self._compare("experts", found, expected)
+
     def attention(
         self,
         sequences: Sequence[tuple[int, int]],
@@ -76,9 +102,12 @@ class Comparison:
         window: int | None = None,
         features: str = "",
     ) -> None:
-        """`sequences` gives new tokens and total length, decodes first. `features` may name: norm, int8, padded."""
+        """`sequences` gives new tokens and total length, decodes first. `features`: norm, int8, padded, ahead."""
         batch = self._batch(sequences, padding=2 * ("padded" in features))
         real = sum(count for count, _ in sequences)
+        if "ahead" in features:  # a two-way span in the last sequence, short of its ends
+            span = sequences[-1][0] - 4
+            batch.tokens[real - 2 - span : real - 2, 5] = self._ints(range(span - 1, -1, -1))
         qkv = self._normal(len(batch.tokens), (heads + 2 * kv_heads) * head_dim)
         angles = self._normal(len(qkv), head_dim // 2).float()
         rotation = torch.cat((angles.cos(), angles.sin()), 1)
@@ -140,11 +169,11 @@ class Comparison:
             rows.append([len(tokens), count, length, first])
             for index in range(length - count, length):
                 tokens.append(
-                    [0, pages[first + index // PAGE_SIZE] * PAGE_SIZE + index % PAGE_SIZE, index, index, index]
+                    [0, pages[first + index // PAGE_SIZE] * PAGE_SIZE + index % PAGE_SIZE, index, index, index, 0]
                 )
         counts = [count for count, _ in sequences]
         return Batch(
-            self._ints(tokens + [[0, -1, 0, 0, 0]] * padding),
+            self._ints(tokens + [[0, -1, 0, 0, 0, 0]] * padding),
             self._ints(rows + [[0] * 4] * padding),
             self._ints(pages),
             decodes=counts.count(1) + padding * (max(counts) == 1),

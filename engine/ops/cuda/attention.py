@@ -13,7 +13,7 @@ from engine.ops.cuda.linear import ceil_div
 from engine.ops.cuda.structs import AttentionArgs, VarlenArgs, pointers
 from engine.ops.interface import Attention, Batch
 
-HEAD_DIMS = (64, 128)
+HEAD_DIMS = (64, 128, 256)
 VARLEN_HEAD_DIMS = (64, 80, 128)
 LARGEST_GROUP = 16
 NO_WINDOW = 1 << 30
@@ -31,9 +31,13 @@ def plan_decode(pairs: int, head_dim: int, sm_count: int) -> DecodePlan:
     if pairs <= sm_count:
         # Latency counts. A block holds all the pages that fit shared memory, as merging blocks costs a microsecond.
         warps = 640 // head_dim
-        return DecodePlan(min(sm_count // pairs, 32), warps, part_pages=(3 if head_dim == 64 else 2) * warps)
-    # Bandwidth counts. Small blocks fit an SM five at a time, so one's start and end hide behind the others.
-    return DecodePlan(max(min(5 * sm_count, ATTENTION_PARTS) // pairs, 1), 256 // head_dim, part_pages=16)
+        return DecodePlan(
+            min(min(sm_count, ATTENTION_PARTS) // pairs, 32), warps, part_pages=(3 if head_dim == 64 else 2) * warps
+        )
+    # Bandwidth counts. Blocks shrink until all fit the GPU at once, down to five an SM, so that one's start and end
+    # hide behind the others.
+    warps = 5 if pairs <= 2 * sm_count else 3 if pairs <= 4 * sm_count else 2
+    return DecodePlan(1, max(warps * 128 // head_dim, 2), part_pages=1)
 
 
 def plan_block_warps(rows: int, others: int, sm_count: int) -> int:
@@ -70,7 +74,12 @@ class AttentionLauncher:
             warps = plan_block_warps(rows, kv_heads, kernels.sm_count)
             grid = (kv_heads, ceil_div(rows, 16 * warps), prefills)
             kernels.launch(
-                "prefill_attention", f"prefill_attention_{suffix}", grid, 32 * warps, args, _tile_bytes(256, head_dim)
+                "prefill_attention",
+                f"prefill_attention_{suffix}",
+                grid,
+                32 * warps,
+                args,
+                _tile_bytes(256 if head_dim <= 128 else 128, head_dim),
             )
         if decodes:
             shared = 8 * head_dim + _tile_bytes(LARGEST_GROUP + 2 + 4 * PAGE_SIZE * decode.warps, head_dim)

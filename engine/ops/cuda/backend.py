@@ -9,6 +9,7 @@ from engine.footprint import SAMPLE_PARTS, Scratch, logit_rows, scratch
 from engine.models.spec import ModelSpec
 from engine.ops.cuda.attention import HEAD_DIMS, LARGEST_GROUP, VARLEN_HEAD_DIMS, AttentionLauncher
 from engine.ops.cuda.driver import Driver, Kernels
+from engine.ops.cuda.experts import LARGEST_FAN, MOST_EXPERTS, ExpertsLauncher
 from engine.ops.cuda.linear import LinearLauncher, ceil_div
 from engine.ops.cuda.structs import EmbedArgs, RotaryArgs, SampleArgs, describe, pointers
 from engine.ops.interface import Batch, Matrix, Rotary
@@ -22,14 +23,18 @@ class CudaOps:
         self.declined: dict[str, str] = {}
         self._kernels, self._dtype = kernels, dtype
         self.linear = LinearLauncher(kernels, sizes, dtype, device)
+        self.add_norm = self.linear.add_norm
+        self.experts = ExpertsLauncher(kernels, self.linear, sizes, dtype, device)
         attention = AttentionLauncher(kernels, sizes, dtype, device)
         self.attention, self.varlen_attention = attention.paged, attention.varlen
         self._parts = torch.empty(sizes.logit_rows, SAMPLE_PARTS, 4, dtype=torch.float32, device=device)
         self._counters = torch.zeros(sizes.logit_rows, dtype=torch.int32, device=device)
 
-    def embed(self, table: Matrix, batch: Batch, sampled: Tensor, history: Tensor, out: Tensor) -> None:
+    def embed(
+        self, table: Matrix, batch: Batch, sampled: Tensor, history: Tensor, out: Tensor, gain: float = 1
+    ) -> None:
         matrix, bits = describe(table)
-        args = EmbedArgs(matrix, *pointers(batch.tokens, sampled, history, out))
+        args = EmbedArgs(matrix, *pointers(batch.tokens, sampled, history, out), gain)
         warps = min(ceil_div(matrix.columns, 256 if bits == 16 else 64), 32)
         self._kernels.launch(
             "embed", f"embed_{bits}_{self._dtype}", (out.shape[0], 1, 1), 32 * warps, args, early=False
@@ -78,7 +83,15 @@ def _declined(spec: ModelSpec) -> dict[str, str]:
             f"the kernel takes heads of a multiple of 8 channels, up to {VARLEN_HEAD_DIMS[-1]}."
         )
     if spec.hidden_size % 8 or spec.intermediate_size % 8:
-        declined["embed"] = declined["linear"] = "the kernels take widths that are multiples of 8."
+        declined["embed"] = declined["linear"] = declined["add_norm"] = (
+            "the kernels take widths that are multiples of 8."
+        )
+    if (mix := spec.mixture) and (
+        mix.experts > MOST_EXPERTS or mix.fan > LARGEST_FAN or mix.inner % 64 or spec.hidden_size % 64
+    ):
+        declined["experts"] = (
+            f"the kernels pick up to {LARGEST_FAN} of {MOST_EXPERTS} experts, whose widths are multiples of 64."
+        )
     if spec.vocab_size > SAMPLE_PARTS * LARGEST_SAMPLE_PART:
         declined["sample"] = f"the kernel takes vocabularies of up to {SAMPLE_PARTS * LARGEST_SAMPLE_PART} tokens."
     return declined

@@ -89,17 +89,27 @@ class LinearLauncher:
                 self(x[start : start + room], layer, out[start : start + room], norm, add)
             return
         if tokens > FUSED_TOKENS[bits] or columns % UNIT_COLUMNS:
-            self._through_cublas(self._prepare(x, norm, order), layer, out, add)
+            self._through_cublas(self.prepare(x, norm, order), layer, out, add)
             return
 
         how = plan(rows, columns, bits, tokens, norm is not None, kernels.sm_count, kernels.overlaps)
         if order is not None or not how.fuses_norm:
-            x, norm = self._prepare(x, norm, order), None
+            x, norm = self.prepare(x, norm, order), None
         epilogue = GATE if layer.gated else ADD if add else STORE_FLOAT if out.dtype == torch.float32 else STORE
         args = LinearArgs(
             describe(weight)[0],
-            *pointers(x, norm.weight if norm else None, layer.bias, out),
-            *(tokens, out.stride(0), epilogue, how.split_shift, how.stage_shift, how.slab_units, how.prefetch),
+            *pointers(x, norm.weight if norm else None, layer.bias, out, None, None),
+            *(
+                tokens,
+                out.stride(0),
+                epilogue,
+                layer.gelu,
+                1,
+                how.split_shift,
+                how.stage_shift,
+                how.slab_units,
+                how.prefetch,
+            ),
             norm.eps if norm else 0,
         )
         grid = (how.blocks, ceil_div(tokens, how.block_tokens), 1)
@@ -107,12 +117,18 @@ class LinearLauncher:
             "linear", f"linear_{bits}_{how.block_tokens}_{self._dtype}", grid, 32 * how.warps, args, how.shared
         )
 
-    def _prepare(self, x: Tensor, norm: Norm | None, order: Tensor | None) -> Tensor:
+    def add_norm(self, x: Tensor, norm: Norm, out: Tensor) -> None:
+        args = NormArgs(*pointers(x, norm.weight, None, out), x.shape[1], True, norm.eps)
+        self._kernels.launch("elementwise", f"norm_{self._dtype}", (x.shape[0], 1, 1), 256, args)
+
+    def prepare(self, x: Tensor, norm: Norm | None, order: Tensor | None) -> Tensor:
         """`x` normed, and with its columns in the weights' order."""
         if norm is None and order is None:
             return x
         out = self._normed[: x.numel()].view(x.shape)
-        args = NormArgs(*pointers(x, norm.weight if norm else None, order, out), x.shape[1], norm.eps if norm else 0)
+        args = NormArgs(
+            *pointers(x, norm.weight if norm else None, order, out), x.shape[1], False, norm.eps if norm else 0
+        )
         self._kernels.launch("elementwise", f"norm_{self._dtype}", (x.shape[0], 1, 1), 256, args)
         return out
 
@@ -140,7 +156,7 @@ class LinearLauncher:
                 torch.mm(x, weight, y.dtype, out=y)
             if layer.gated:
                 width = (stop - start) // 2
-                args = GateArgs(*pointers(y, out[:, start // 2 :]), width, out.stride(0))
+                args = GateArgs(*pointers(y, out[:, start // 2 :]), width, out.stride(0), layer.gelu)
                 self._kernels.launch(
                     "elementwise", f"gate_{self._dtype}", (tokens, ceil_div(width, 2048), 1), 256, args
                 )

@@ -20,16 +20,30 @@ class Matrix(Structure):
 class LinearArgs(Structure):
     _fields_ = (
         ("matrix", Matrix),
-        *_fields("x norm bias out", "tokens out_stride epilogue split_shift stage_shift slab_units prefetch", "eps"),
+        *_fields(
+            "x norm bias out groups choices",
+            "tokens out_stride epilogue gelu fan split_shift stage_shift slab_units prefetch",
+            "eps",
+        ),
     )
 
 
 class NormArgs(Structure):
-    _fields_ = _fields("x weight order out", "columns", "eps")
+    _fields_ = _fields("x weight order out", "columns add", "eps")
 
 
 class GateArgs(Structure):
-    _fields_ = _fields("pairs out", "columns out_stride")
+    _fields_ = _fields("pairs out", "columns out_stride gelu")
+
+
+class RouteArgs(Structure):
+    _fields_ = _fields(
+        "logits chosen weights choices groups counter", "tokens stride experts fan renormalize group_size group_count"
+    )
+
+
+class CombineArgs(Structure):
+    _fields_ = _fields("results weights shared logits out", "pairs fan stride")
 
 
 class UnpackArgs(Structure):
@@ -37,7 +51,7 @@ class UnpackArgs(Structure):
 
 
 class EmbedArgs(Structure):
-    _fields_ = (("matrix", Matrix), *_fields("tokens sampled history out"))
+    _fields_ = (("matrix", Matrix), *_fields("tokens sampled history out", "", "gain"))
 
 
 class RotaryArgs(Structure):

@@ -73,7 +73,13 @@ def test_a_damaged_or_missing_shard_is_named(tmp_path, damage):
 
 @pytest.mark.parametrize("quantization", ["none", "int8", "int4"])
 @pytest.mark.parametrize(
-    ("family", "config"), [("qwen2", {"tie_word_embeddings": True}), ("qwen3", {"vocab_size": 333})]
+    ("family", "config"),
+    [
+        ("qwen2", {"tie_word_embeddings": True}),
+        ("qwen3", {"vocab_size": 333}),
+        ("gemma3_text", {}),
+        ("qwen2_moe", {"num_experts": 5, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 192}),
+    ],
 )
 def test_the_footprint_counts_every_byte_of_the_weights(tmp_path, family, config, quantization):
     write_checkpoint(tmp_path, family, **config)

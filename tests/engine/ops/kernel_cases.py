@@ -7,7 +7,15 @@ from engine.footprint import ATTENTION_PARTS, Scratch
 from engine.scheduling.request import SamplingParams
 
 # Small enough that large products are cut into blocks of tokens and slabs of rows.
-SCRATCH = Scratch(normed=120_000, wide=20_000, unpacked=100_000, attention=ATTENTION_PARTS * 16 * 132, logit_rows=64)
+SCRATCH = Scratch(
+    normed=120_000,
+    wide=20_000,
+    unpacked=100_000,
+    attention=ATTENTION_PARTS * 16 * 260,
+    logit_rows=64,
+    choices=1000,
+    expert_results=2_000_000,
+)
 
 
 class KernelCases:
@@ -33,7 +41,8 @@ class KernelCases:
             (7, 304, 7168, 64, "norm"),  # and is too wide to norm in place
             (13, 66, 1536, 32, "norm gated order"),
             (29, 130, 576, 64, "add order"),
-            (61, 96, 128, 32, "norm gated"),
+            (61, 96, 128, 32, "norm gated gelu"),
+            (99, 96, 128, 32, "gated gelu"),
             (131, 336, 960, 32, "norm gated bias"),  # cuBLAS from here on
             (100, 200, 640, 128, "add bias order"),
             (97, 18, 64, 32, "norm bias"),
@@ -42,10 +51,19 @@ class KernelCases:
     def test_linear(self, compare, bits, tokens, rows, columns, group, features):
         compare.linear(tokens, rows, columns, bits, group, features)
 
+    def test_add_norm(self, compare):
+        compare.add_norm(3, 2568)
+
+    @pytest.mark.parametrize("bits", [16, 8, 4])
+    def test_experts(self, compare, bits):
+        compare.experts(1, 5, 3, 576, 64, bits, shared=True)
+        compare.experts(19, 70, 4, 64, 64, bits)
+        compare.experts(45, 6, 2, 128, 192, bits, shared=True)
+
     def test_linear_of_a_width_that_is_no_multiple_of_64(self, compare):
         compare.linear(2, 48, 200, features="norm gated")
 
-    @pytest.mark.parametrize("head_dim", [64, 128])
+    @pytest.mark.parametrize("head_dim", [64, 128, 256])
     @pytest.mark.parametrize(
         ("sequences", "heads", "kv_heads", "window", "features"),
         [
@@ -59,6 +77,7 @@ class KernelCases:
             ([(1, 90), (1, 5), (45, 210)], 4, 2, 50, "norm"),
             ([(1, 40), (19, 100)], 2, 2, None, "int8"),
             ([(230, 230)], 14, 2, 100, ""),
+            ([(1, 9), (150, 170)], 2, 1, 60, "ahead"),
         ],
     )
     def test_attention(self, compare, head_dim, sequences, heads, kv_heads, window, features):

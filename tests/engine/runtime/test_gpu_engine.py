@@ -8,6 +8,7 @@ import transformers
 
 from engine import selfcheck
 from engine.config import EngineConfig
+from engine.ops.interface import OPS
 from tests.checkpoints import write_checkpoint
 from tests.engine.runtime.driving import Job, expected_logprobs, prompts, run, running
 
@@ -18,6 +19,9 @@ MODELS = {
     "mistral": {"sliding_window": 37},
     "qwen2": {"num_attention_heads": 7, "num_key_value_heads": 1},
     "qwen3": {"head_dim": 128},
+    "qwen2_moe": {"num_experts": 6, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 128},
+    "qwen3_moe": {"num_experts": 12, "moe_intermediate_size": 128, "norm_topk_prob": True},
+    "gemma3_text": {"head_dim": 256, "sliding_window": 37, "layer_types": ["sliding_attention", "full_attention"]},
 }
 
 
@@ -98,4 +102,4 @@ def test_real_weights_are_as_close_to_float32_as_transformers_own_bfloat16(gpu, 
 
 
 def test_selfcheck(gpu):
-    assert sum("matches the reference" in line for line in selfcheck.run(EngineConfig("", **gpu))) == 6
+    assert sum("matches the reference" in line for line in selfcheck.run(EngineConfig("", **gpu))) == len(OPS)

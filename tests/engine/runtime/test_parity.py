@@ -16,6 +16,16 @@ def scaled(kind, **settings):
     return {"rope_parameters": {"rope_type": kind, "rope_theta": 1000.0, "factor": 8.0} | settings}
 
 
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
+GEMMA3 = {
+    "sliding_window": 19,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "query_pre_attn_scalar": 24,
+    "rope_parameters": {
+        "full_attention": scaled("linear")["rope_parameters"],
+        "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+    },
+}
 MODELS = {
     "llama": ("llama", {"tie_word_embeddings": True}),
     "llama-biased-sharded": ("llama", {"attention_bias": True, "mlp_bias": True, "shard_size": "100KB"}),
@@ -38,6 +48,12 @@ MODELS = {
     ),
     "qwen2.5-yarn": ("qwen2", scaled("yarn", original_max_position_embeddings=64)),
     "qwen3": ("qwen3", {"head_dim": 32}),
+    "qwen2-moe": (
+        "qwen2_moe",
+        EXPERTS | {"shared_expert_intermediate_size": 160, "use_sliding_window": True, "sliding_window": 19},
+    ),
+    "qwen3-moe": ("qwen3_moe", EXPERTS | {"norm_topk_prob": True, "mlp_only_layers": [0]}),
+    "gemma3": ("gemma3_text", GEMMA3),
 }
 
 

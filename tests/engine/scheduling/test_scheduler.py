@@ -13,8 +13,10 @@ import pytest
 from engine.scheduling.pages import PagePool
 from engine.scheduling.request import Finish, Request, SamplingParams, Span
 from engine.scheduling.scheduler import NOT_A_NUMBER, Scheduler
+from engine.scheduling.windows import WindowPool
 
 PAGE = 4
+WINDOW = 6
 
 
 def next_token(context):
@@ -38,7 +40,7 @@ def alone(request, prompt):
 
 class Device:
     def __init__(self):
-        self.slots, self.sampled = {}, {}
+        self.slots, self.window_slots, self.sampled = {}, {}, {}
 
     def run(self, step):
         def slot(request, index):
@@ -51,10 +53,17 @@ class Device:
             for index, token in enumerate([*known, *work.draft], work.start):
                 self.slots[slot(request, index)] = content(request, index, token)
                 written[slot(request, index)] += 1
+                if request.window_pages:
+                    self.window_slots[request.window_pages[index // PAGE], index % PAGE] = content(
+                        request, index, token
+                    )
+            assert not any(span.two_way and span.start < work.start + work.count < span.end for span in request.spans)
         assert set(written.values()) <= {1}
         self.sampled = {}
         for work in step:
             context = [self.slots[slot(work.request, index)] for index in range(work.start + work.count)]
+            for index in range(max(work.start - WINDOW + 1, 0), len(context)) if work.request.window_pages else ():
+                assert self.window_slots[work.request.window_pages[index // PAGE], index % PAGE] == context[index]
             self.sampled[work.request] = [
                 next_token(context[: len(context) - back]) for back in reversed(range(work.samples))
             ]
@@ -70,11 +79,15 @@ def assert_pages_add_up(scheduler):
     assert scheduler.queued == len(scheduler.requests()) - len(scheduler.running)
 
 
-def random_request(rng, rank, capacity):
+def random_request(rng, rank, capacity, budget):
     prompt = [rng.randrange(2)] * rng.randrange(12) + [rng.randrange(7) for _ in range(rng.randint(1, 8))]
     limit = rng.randint(0, capacity - len(prompt))
     params = SamplingParams(max_new_tokens=limit, stop_token_ids=frozenset([6] * rng.randrange(2)))
-    spans = (Span(2, len(prompt), rng.choice([b"a", b"b"])),) if len(prompt) > 2 and rng.random() < 0.3 else ()
+    spans = (
+        (Span(2, len(prompt), rng.choice([b"a", b"b"]), two_way=len(prompt) - 2 <= budget),)
+        if len(prompt) > 2 and rng.random() < 0.3
+        else ()
+    )
     outputs = []
     return Request(str(rank), list(prompt), params, outputs.append, spans=spans, rank=rank), prompt, outputs
 
@@ -87,12 +100,15 @@ def test_no_page_leaks_or_is_shared_wrongly_and_no_request_starves(seeds):
 
 def simulate(rng):
     pages, budget, overlap = rng.randint(6, 20), rng.choice([1, 3, 8, 64]), rng.random() < 0.7
-    scheduler = Scheduler(PagePool(pages, PAGE, rng.random() < 0.9), budget, rng.randint(1, 6), rng.choice([0, 4]))
+    running = rng.randint(1, 6)
+    windows = WindowPool(min(running * (WINDOW // PAGE + 3) + 2 * -(-budget // PAGE), pages), PAGE, WINDOW)
+    pool = PagePool(pages, PAGE, rng.random() < 0.9, rng.choice([None, windows]))
+    scheduler = Scheduler(pool, budget, running, rng.choice([0, 4]))
     device, jobs, unread, seen, aborted = Device(), [], [], Counter(), set()
     last_served = {}
     for tick in range(5000):
         while len(jobs) < 25 and rng.random() < 0.3:
-            jobs.append(random_request(rng, tick - 3 * rng.randrange(3), min(pages * PAGE, 40)))
+            jobs.append(random_request(rng, tick - 3 * rng.randrange(3), min(pages * PAGE, 40), budget))
             scheduler.add(jobs[-1][0])
         if scheduler.requests() and rng.random() < 0.03:
             aborted.add(victim := rng.choice(scheduler.requests()))
@@ -104,7 +120,8 @@ def simulate(rng):
         if scheduler.requests():
             assert step or unread, "nothing runs, though requests wait"
         for request in scheduler.running:
-            last_served[request] = tick if any(work.request is request for work in step) else last_served[request]
+            if request.spans or any(work.request is request for work in step):  # a span may wait for the whole budget
+                last_served[request] = tick
             assert tick - last_served[request] <= 1
         seen.update(drafted=any(work.draft for work in step), chunked=any(not work.samples for work in step))
 
@@ -119,7 +136,7 @@ def simulate(rng):
         if len(jobs) == 25 and not scheduler.requests():
             break
 
-    assert scheduler.pool.held == 0
+    assert scheduler.pool.held == 0 and not windows.holders
     for request, prompt, outputs in jobs:
         assert [bool(output.finish) for output in outputs] == [False] * (len(outputs) - 1) + [True]
         tokens, expected = [token for output in outputs for token in output.tokens], alone(request, prompt)

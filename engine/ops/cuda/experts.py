@@ -1,0 +1,66 @@
+"""Launches the `experts` op. Nothing here depends on the routing, so it runs under graphs at any size."""
+
+import torch
+from torch import Tensor
+
+from engine.footprint import Scratch
+from engine.ops.cuda.driver import Kernels
+from engine.ops.cuda.linear import GATE, STORE, LinearLauncher, ceil_div, plan
+from engine.ops.cuda.structs import CombineArgs, LinearArgs, RouteArgs, describe, pointers
+from engine.ops.interface import Experts, Matrix, Norm
+from engine.ops.packed import Packed
+
+MOST_EXPERTS = 512
+LARGEST_FAN = 32
+
+
+class ExpertsLauncher:
+    def __init__(self, kernels: Kernels, linear: LinearLauncher, sizes: Scratch, dtype: str, device: str) -> None:
+        self._kernels, self._linear, self._dtype = kernels, linear, dtype
+        self._results = torch.empty(sizes.expert_results, dtype=getattr(torch, dtype), device=device)
+        self._chosen, self._weights, self._choices = torch.empty(3, sizes.choices, dtype=torch.int32, device=device)
+        self._groups = torch.empty(sizes.choices, 3, dtype=torch.int32, device=device)
+        self._counter = torch.zeros(1, dtype=torch.int32, device=device)
+
+    def __call__(self, x: Tensor, norm: Norm, logits: Tensor, layer: Experts, shared: Tensor | None) -> None:
+        (tokens, width), inner_size, launch = x.shape, layer.down.shape[1], self._kernels.launch
+        choices = tokens * layer.fan
+        size = min(tokens, 8) if choices <= 4 * layer.count else min(tokens, 32)
+        groups = min(choices, layer.count + choices // size)  # each expert has at most one that is not full
+        route = RouteArgs(
+            *pointers(logits, self._chosen, self._weights, self._choices, self._groups, self._counter),
+            *(tokens, logits.stride(0), layer.count, layer.fan, layer.renormalize, size, groups),
+        )
+        launch("experts", "route", (ceil_div(tokens, MOST_EXPERTS // 32), 1, 1), MOST_EXPERTS, route, 4 * MOST_EXPERTS)
+
+        def multiply(x: Tensor, norm: Norm | None, stack: Matrix, fan: int, epilogue: int, out: Tensor) -> None:
+            matrix, bits = describe(stack)
+            matrix.rows //= layer.count
+            sm_share = max(self._kernels.sm_count // groups, 1)
+            how = plan(matrix.rows, matrix.columns, bits, size if size <= 8 else 32, norm is not None, sm_share, False)
+            order = stack.order if isinstance(stack, Packed) else None
+            if order is not None or not how.fuses_norm or how.block_tokens > 8:  # many choices share one token's norm
+                x, norm = self._linear.prepare(x, norm, order), None
+            args = LinearArgs(
+                matrix,
+                *pointers(x, norm.weight if norm else None, None, out, self._groups, self._choices),
+                *(0, out.stride(0), epilogue, False, fan, how.split_shift, how.stage_shift, how.slab_units, 0),
+                norm.eps if norm else 0,
+            )
+            launch(
+                "experts",
+                f"experts_{bits}_{how.block_tokens}_{self._dtype}",
+                (how.blocks, groups, 1),
+                32 * how.warps,
+                args,
+                how.shared,
+            )
+
+        inner = self._results[: choices * inner_size].view(choices, inner_size)
+        results = self._results[choices * inner_size : choices * (inner_size + width)].view(choices, width)
+        multiply(x, norm, layer.gate_up, layer.fan, GATE, inner)
+        multiply(inner, None, layer.down, 1, STORE, results)
+        combine = CombineArgs(
+            *pointers(results, self._weights, shared, logits, x), width // 2, layer.fan, logits.stride(0)
+        )
+        launch("experts", f"combine_{self._dtype}", (tokens, ceil_div(width, 512), 1), 256, combine)
