@@ -47,7 +47,7 @@ def logprobs(config: EngineConfig, windows: Tensor) -> list[Tensor]:
         decoder = Decoder(spec, config, load_weights(spec, config), ops)
         index = torch.arange(LENGTH, dtype=torch.int32, device=config.device)
         for window in windows:
-            tokens = torch.stack((window.to(index), index, index, index, index), 1)
+            tokens = torch.stack((window.to(index), index, index, index, index, 0 * index), 1)
             batch = Batch(tokens, index.new_tensor([[0, LENGTH, LENGTH, 0]]), index, 0, LENGTH)
             ops.embed(decoder.weights.embedding, batch, index, index.clone(), decoder.hidden)
             decoder.forward(batch)

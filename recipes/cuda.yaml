@@ -18,8 +18,8 @@ container:
   gpu_flags: [--gpus, all]
 memory:
   reserve: 512MiB
-  host_overhead: 1400MiB
-  gpu_overhead: 450MiB
+  host_overhead: 1200MiB
+  gpu_overhead: 570MiB
 backends: [cuda, reference]
 required_backends: [cuda]
 settings:

@@ -81,6 +81,11 @@ def _check_output(output: Path) -> None:
 
 def _check_model(plan: Plan) -> None:
     spec, name = plan.spec, plan.target.settings.model_path
+    if plan.spec.mixture or plan.spec.sandwich:
+        raise OutpostError(
+            f"Models of type {plan.spec.model_type!r} cannot be calibrated.",
+            "Pass --quantization to `toolkit serve`, which rounds them as they load.",
+        )
     if not spec.layers:
         raise OutpostError(f"{name} has no decoder to quantise.", "Serve it with --quantization int8.")
     if spec.scheme:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields, is_dataclass, replace
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import torch
@@ -14,6 +14,7 @@ from engine.models.checkpoint import Checkpoint
 from engine.models.quantized import SPARE, Quantized, open_quantized
 from engine.models.scheme import Scheme
 from engine.models.spec import Mixture, ModelSpec
+from engine.models.storage import compact, tensors_in
 from engine.models.tower_weights import TowerWeights, load_tower
 from engine.ops.interface import Experts, Linear, Matrix, Norm
 from engine.ops.packed import TILE_ROWS, Packed, round_to_nearest
@@ -52,7 +53,7 @@ class Weights:
 
     @property
     def nbytes(self) -> int:
-        return sum({id(tensor): tensor.nbytes for tensor in _tensors(self)}.values())
+        return sum(tensor.nbytes for tensor in tensors_in(self))
 
 
 class Loader:
@@ -222,6 +223,8 @@ def load_weights(spec: ModelSpec, config: EngineConfig) -> Weights:
     unused = [name for name in checkpoint.unused if not name.endswith(spare)] if checkpoint else []
     if unused:
         log.warning("config.json has no place for %d of the checkpoint's tensors, such as %s", len(unused), unused[0])
+    if config.device == "cuda":
+        compact(tensors_in(weights))
     return weights
 
 
@@ -250,13 +253,3 @@ def _column_sizes(readers: Sequence[Reader], columns: int) -> Tensor:
 
 def _interleave(parts: Sequence[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.stack(list(parts), 1).flatten(0, 1)
-
-
-def _tensors(value: object) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from _tensors(item)
-    elif is_dataclass(value):
-        yield from _tensors([getattr(value, field.name) for field in fields(value)])
