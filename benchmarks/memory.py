@@ -15,6 +15,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from toolkit.bench import pictures
+from toolkit.bench.offline import Prompts
 from toolkit.cli.output import table
 from toolkit.host.source import run_tool
 from toolkit.launch import plan_model, runnable, start
@@ -32,6 +34,10 @@ CASES = {
             for shape in ("qwen2.5-0.5b", "qwen3-1.7b", "qwen2.5-7b")
         ),
         (SHAPES / "qwen2.5-3b", f"{RANDOM} {SMALL_BOARD} quantization=int4 memory=5GiB"),
+        (
+            SHAPES / "qwen2.5-vl-3b",
+            f"{RANDOM} {SMALL_BOARD} quantization=int4 memory=5GiB context_length=4096 max_pixels=1000000",
+        ),
     ],
     "cpu": [
         ("HuggingFaceTB/SmolLM2-135M-Instruct", "memory=1250MiB"),
@@ -80,6 +86,8 @@ def measure(model: str, settings: dict[str, Any]) -> dict[str, Any]:
                 return_logprob=True,
                 top_logprobs_num=5,
             )
+        if plan.spec.vision:
+            pictures.measure(served, Prompts(plan.spec.vocab_size), runs=1)
         status = Path("/proc/self/status").read_text()
         host = {name: int(kib) * 1024 for name, kib in re.findall(r"(\w+):\s+(\d+) kB", status)}
         found = {"loaded": served.core.weights_bytes, "host": host.get("VmHWM", host["VmRSS"]), "gpu": 0, "torch": 0}
