@@ -21,7 +21,11 @@ _FULL = {"vision_feature_select_strategy": "full", "vision_feature_layer": -1}
 _VIDEO = {"video_token_index": IDS["<video>"]}
 _COUNTING = {"patch_size": 8, "num_additional_image_tokens": 1, "vision_feature_select_strategy": "default"}
 _SHRUNK = {"vision_aspect_ratio": "anyres_max_4"}
-_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+_DECODERS = {
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
+    # The window is shorter than the prompts and, as in the real model, longer than a picture.
+    "gemma3_text": {"sliding_window": 21, "sliding_window_pattern": 2, "query_pre_attn_scalar": 48},
+}
 _INTERN = ("got_ocr2", "GotOcr2", _SQUARE | {"max_patches": 6}), ("internvl", "InternVL", {"image_seq_length": 9})
 
 # The model type, its decoder, tower and other settings; the picture processor; the processor.
@@ -54,11 +58,17 @@ KIN = {
         {"vq_config": {"base_channels": 32, "channel_multiplier": [1], "num_res_blocks": 1, "num_embeddings": 8}},
         *(("janus", "Janus", _SQUARE), ("janus", "Janus", {"num_image_tokens": 36})),
     ),
+    "gemma3": (
+        *("gemma3", "gemma3_text", _SIGLIP | {"image_size": 64}, {"mm_tokens_per_image": 16}),
+        *(("gemma3", "Gemma3", {"size": {"height": 64, "width": 64}}), ("gemma3", "Gemma3", {"image_seq_length": 16})),
+    ),
     "internvl": ("internvl", "qwen2", _VIT | {"attention_bias": True}, {}, *_INTERN),
+    "internvl-qwen3": ("internvl", "qwen3", _VIT, {}, *_INTERN),
     "internvl_chat": ("internvl", "llama", _LARGE_INTERN, {"tie_word_embeddings": False}, *_INTERN),
-    "interns1": ("internvl", "qwen3", _LARGE_INTERN, {"vision_feature_layer": -2}, *_INTERN),
+    "interns1": ("internvl", "qwen3_moe", _LARGE_INTERN, {"vision_feature_layer": -2}, *_INTERN),
 }
 _MARKS = {
+    "gemma3": {"image_token": "<image>", "boi_token": "<start_of_image>", "eoi_token": "<end_of_image>"},
     "janus": {"image_token": "<image>", "boi_token": "<begin_of_image>", "eoi_token": "<end_of_image>"},
     "internvl": {"context_image_token": "<IMG_CONTEXT>", "start_image_token": "<img>", "end_image_token": "</img>"}
     | {"video_token": "<video>"},
@@ -70,7 +80,8 @@ class Kin(Tiny):
         kind, decoder, tower, settings, (module, stem, sizes), (whole_module, whole_stem, counting) = KIN[family]
         self.folder, self.family, self.kind, self.qwen = str(folder), family, kind, False
         self.token = "<IMG_CONTEXT>" if kind == "internvl" else "<image>"
-        self.image, self.video = "<image>" if family == "internvl_chat" else self.token, "<video>"
+        self.image = {"internvl_chat": "<image>", "gemma3": "<start_of_image>"}.get(family, self.token)
+        self.video = "<video>"
         self.tokenizer = make_tokenizer(extra_special_tokens=_MARKS.get(kind, {}))
         pictures = import_module(f"transformers.models.{module}.image_processing_pil_{module}")
         self.processor = getattr(pictures, f"{stem}ImageProcessorPil")(**sizes)
@@ -82,6 +93,7 @@ class Kin(Tiny):
 
         self.whole = Processor(image_processor=self.processor, tokenizer=self.tokenizer, **counting)
         text = TEXT | {"model_type": decoder, "head_dim": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
+        text |= _DECODERS.get(decoder, {})
         if family == "internvl_chat":  # InternLM2's heads fill the width
             text |= {"hidden_size": 256}
         token = {"image_token_id" if kind in ("janus", "internvl") else "image_token_index": IDS[self.token]}
@@ -91,7 +103,9 @@ class Kin(Tiny):
         elif family == "interns1":
             path = Path(folder, "config.json")
             path.write_text(path.read_text().replace('"internvl', '"interns1'))
-            save_file({k: v.clone() for k, v in self.model.state_dict().items()}, Path(folder, "model.safetensors"))
+            names = {"language_model.model.": "model.language_model.", "language_model.lm_head": "lm_head"}
+            names |= {part: f"model.{part}" for part in ("vision_tower", "multi_modal_projector")}
+            save_file(_renamed(load_file(weights := Path(folder, "model.safetensors")), names), weights)
 
     def inputs(self, text, images=(), frames=()):
         text = text.replace(self.image, self.token) if self.family == "internvl_chat" else text

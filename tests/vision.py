@@ -109,6 +109,8 @@ class Tiny:
         inputs = {key: value for key, value in inputs.items() if key != "attention_mask"} | {"input_ids": ids}
         if self.qwen:
             inputs["mm_token_type_ids"] = (ids == IDS["<|image_pad|>"]) + 2 * (ids == IDS["<|video_pad|>"])
+        elif self.family == "gemma3":
+            inputs["token_type_ids"] = (ids == IDS["<image>"]).long()
         return self.model(**inputs).logits[0, -len(output_ids) :].log_softmax(-1)
 
     def assert_matches(self, result, inputs, tolerance=2e-4):
@@ -126,6 +128,9 @@ def randomise(model):
             parameter.data.normal_(0 if name.endswith("bias") else 1, 0.2)
         else:
             parameter.data.normal_(0, 1.3 * parameter[0].numel() ** -0.5)
+    for module in model.modules():
+        if type(module).__name__ == "Gemma3RMSNorm":  # stored less one
+            module.weight.data -= 1
     return model.eval()
 
 

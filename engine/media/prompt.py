@@ -176,7 +176,8 @@ class Placer:
             if given[index : index + step] != run[:step]:
                 raise mismatch
             digest, pixels = item.digest + b"%d" % number, item.pieces[number]
-            span = Piece(len(tokens), len(tokens) + len(run), digest, pixels, form, row * len(run))
+            start, two_way = len(tokens), self._spec.cutting.two_way
+            span = Piece(start, start + len(run), digest, pixels, form, row * len(run), two_way=two_way)
             placed.append((span, item.times[number] if number and item.times else None))
             tokens += run
             index += step

@@ -39,6 +39,7 @@ VISION_FAMILIES = {
     "llava_next": VisionFamily(llava.llava_next, _LLAMA),
     "llava_next_video": VisionFamily(llava.llava_next_video, _LLAMA),
     "llava_onevision": VisionFamily(llava.llava_onevision, _QWEN2),
+    "gemma3": VisionFamily(siglip.gemma3, {"model_type": "gemma3_text"}),
     "janus": VisionFamily(siglip.janus, _LLAMA),
     "internvl": VisionFamily(intern.internvl, _QWEN2),
     "internvl_chat": VisionFamily(intern.internvl_chat, _QWEN2),

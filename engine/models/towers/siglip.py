@@ -32,7 +32,8 @@ def janus(config: Config) -> VisionSpec:
 
 
 def gemma3(config: Config) -> VisionSpec:
-    cutting = Cutting("square", wording="\n\n<start_of_image>{0}<end_of_image>\n\n", placeholder="<start_of_image>")
+    wording = "\n\n<start_of_image>{0}<end_of_image>\n\n"
+    cutting = Cutting("square", wording=wording, placeholder="<start_of_image>", two_way=True)
     spec = vit(config["vision_config"], "vision_tower", token_id(config, "image", 262144), averaged=True)
     merge = spec.position_side // math.isqrt(config.get("mm_tokens_per_image", 256))
     return named(

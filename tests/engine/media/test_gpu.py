@@ -30,6 +30,7 @@ TOLERANCE = 0.25
         ("llava_next_video", {"quantization": "int8"}),
         ("llava_onevision", {}),
         ("janus", {"dtype": "float16"}),
+        ("gemma3", {"chunked_prefill_size": 23}),
         ("internvl", {}),
         ("internvl_chat", {}),
     ],

@@ -3,6 +3,7 @@ import re
 from pathlib import Path
 
 import pytest
+import transformers
 
 from engine.errors import OutpostError
 from engine.models.families import RENAMED_DECODERS, VISION_FAMILIES
@@ -59,11 +60,22 @@ def test_refusals_need_only_the_config(tmp_path, config, message):
         spec_of(tmp_path, config)
 
 
-@pytest.mark.parametrize("decoder", ["llama", "mistral", "qwen2"])
-def test_a_nested_config_may_leave_out_its_defaults(tmp_path, decoder):
-    import transformers
+_GEMMA3 = {"model_type": "gemma3_text", "hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34}
+_GEMMA3 |= {"rope_scaling": {"factor": 8.0, "rope_type": "linear"}, "sliding_window": 1024}
 
-    config = LLAVA | {"text_config": {"model_type": decoder, "sliding_window": None}}
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        *(
+            LLAVA | {"text_config": {"model_type": name, "sliding_window": None}}
+            for name in ("llama", "mistral", "qwen2")
+        ),
+        {"model_type": "gemma3", "text_config": _GEMMA3, "vision_config": {"image_size": 896, "patch_size": 14}},
+        {"model_type": "clip", "text_config": {}, "vision_config": {}},
+    ],
+)
+def test_a_nested_config_may_leave_out_its_defaults(tmp_path, config):
     spec = spec_of(tmp_path, config)
     transformers.AutoConfig.from_pretrained(tmp_path).to_json_file(tmp_path / "config.json", use_diff=False)
-    assert spec == read_spec(tmp_path) and not any(spec.windows)
+    assert spec == read_spec(tmp_path) and 4096 not in spec.windows
