@@ -19,6 +19,8 @@ PASSAGE = (
     "blocks the road, the visit is put off for a week, and the office lowers the number of reports to save power. "
     "In the past three winters the station has been silent only once, when a fox chewed through the antenna cable."
 )
+OPENINGS = {"copy": "The weather station", "chat": ""}
+"""The reply is begun for the model: left alone, one of 135M parameters sums the passage up instead."""
 TASKS = {
     "copy": [f"Repeat this passage word for word, but write Friday instead of Monday.\n\n{PASSAGE}"],
     "chat": [
@@ -50,6 +52,7 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
         for task, texts in TASKS.items():
             prompts = [
                 template([{"role": "user", "content": text}], add_generation_prompt=True, tokenize=False)
+                + OPENINGS[task]
                 for text in texts
             ]
             runs = [(rate(plain, prompts), rate(drafting, prompts)) for _ in range(6)][1:]
