@@ -73,7 +73,7 @@ class Engine:
 
     async def submit(self, queries: Sequence[Query], bounded: bool = False) -> Job:
         """`bounded` is for callers that the program does not trust with its memory."""
-        threads = self.media_threads if any(query.images or query.videos for query in queries) else None
+        threads = self.media_threads if any(query.images or query.videos or query.audios for query in queries) else None
         prepare = self._prepare_within_bounds if bounded else self._prepare
         return self.dispatcher.start(await asyncio.get_running_loop().run_in_executor(threads, prepare, queries))
 

@@ -62,13 +62,15 @@ class Intake:
         def encode(text: str, add_special_tokens: bool) -> list[int]:
             return self.encode(text, field, add_special_tokens and query.add_special_tokens)
 
+        name, hosted = self.config.served_model_name, self.spec.hosted
+        if (query.images or query.videos) and not self.spec.sees:
+            why = hosted.no_pictures if hosted and hosted.no_pictures else "It takes only text."
+            raise RequestError(f"{name} takes no pictures or video. {why}", field)
+        if query.audios and not self.spec.hears:
+            raise RequestError(f"{name} takes no audio.", field if field == "messages" else "audio_data")
         if self.reader and self.placer:
-            items = self.reader.read(query.images, query.videos, query.handling.max_pixels, field)
+            items = self.reader.read(query.images, query.videos, query.handling.max_pixels, field, query.audios)
             prompt = self.placer.place(given, items, encode, field)
-        elif query.images or query.videos:
-            why = self.spec.hosted.no_pictures if self.spec.hosted else ""
-            cause = f"{self.config.served_model_name} takes no pictures or video, only text. {why}"
-            raise RequestError(cause.rstrip(), field)
         else:
             prompt = Prompt(encode(given, True) if isinstance(given, str) else given)
         if not prompt.tokens:

@@ -40,6 +40,7 @@ class Generation:
         rids = _each(body.rid or "", len(prompts), "rid")
         images = _media(body.image_data, len(prompts), batch, "image_data")
         videos = _media(body.video_data, len(prompts), batch, "video_data")
+        audios = _media(body.audio_data, len(prompts), batch, "audio_data")
         self.queries = [
             Query(
                 prompt,
@@ -47,6 +48,7 @@ class Generation:
                 handling=body,
                 images=images[index],
                 videos=videos[index],
+                audios=audios[index],
                 grammar=read_grammar(samplings[index]),
                 id=rids[index] or new_id(),
                 stream=body.stream,

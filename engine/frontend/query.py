@@ -26,6 +26,7 @@ class Query:
     images: tuple[Media, ...] = ()
     """In the order of their placeholders in the prompt."""
     videos: tuple[Media, ...] = ()
+    audios: tuple[Media, ...] = ()
     grammar: Grammar | None = None
     id: str = dataclasses.field(default_factory=new_id)
     stream: bool = False

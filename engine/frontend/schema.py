@@ -107,7 +107,6 @@ class GenerateBody(Handling):
 
     unsupported = (
         "input_embeds",
-        "audio_data",
         "lora_path",
         "session_params",
         "return_hidden_states",
@@ -123,6 +122,7 @@ class GenerateBody(Handling):
     input_ids: TokenIds | Annotated[list[TokenIds], Field(max_length=MAX_BATCH, fail_fast=True)] | None = None
     image_data: Media = None
     video_data: Media = None
+    audio_data: Media = None
     sampling_params: Sampling | Annotated[list[Sampling], Field(max_length=MAX_BATCH)] = Field(
         default_factory=lambda: Sampling.model_validate({})
     )

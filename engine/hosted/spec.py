@@ -51,7 +51,7 @@ class Hosted:
     """Gemma3n's further embeddings, for the tokens and features of pictures and of sound."""
     tower: Tower | None = None
     no_pictures: str = ""
-    """Why there is no tower, if the family can have one."""
+    """Why it takes none, if its family can."""
 
     @property
     def stores(self) -> int:

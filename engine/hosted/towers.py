@@ -1,7 +1,7 @@
 """What the plan and the front end need to know of the hosted families' vision towers. No torch."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -53,10 +53,20 @@ def _llama4(config: Config, tower: Config, out: int) -> Tower:
 
 
 def _gemma3n(config: Config, tower: Config, out: int) -> Tower:
+    """With its audio tower."""
     if tower.get("architecture") != "mobilenetv5_300m_enc":
         raise ValueError(f"the vision tower {tower.get('architecture')!r} is not supported")
-    cutting = Cutting("square", wording="\n\n<start_of_image>{0}<end_of_image>\n\n")
-    return Tower(tower, _outline(768, 48, config["image_token_id"], cutting), 256, MOBILENET_PARAMETERS, 200_000_000)
+    cutting, audio = Cutting("square", wording="\n\n<start_of_image>{0}<end_of_image>\n\n"), config["audio_config"]
+    vision = replace(_outline(768, 48, config["image_token_id"], cutting), audio_token=config["audio_token_id"])
+    width, (first, second) = audio["hidden_size"], audio["sscp_conv_channel_size"]
+    conformers = audio["conf_num_hidden_layers"] * width * (24 * width + 11 + audio["conf_conv_kernel_size"])
+    hearing = conformers + 10 * first + second * (9 * first + 1 + 32 * width)
+    return Tower(tower, vision, 256, hearing + MOBILENET_PARAMETERS * (not _missing()), 250_000_000)
+
+
+def _missing() -> str:
+    """Of the packages that Gemma3n's vision tower needs."""
+    return " and ".join(name for name in ("timm", "torchvision") if find_spec(name) is None)
 
 
 def _mllama(config: Config, tower: Config, out: int) -> Tower:
@@ -81,14 +91,15 @@ TOWERS: dict[str, Callable[[Config, Config, int], Tower]] = {"llama4": _llama4, 
 
 
 def read_tower(config: Config, folder: Path) -> tuple[Tower | None, str]:
-    """The tower, or why a family that can have one does not."""
+    """Also says why a family that can take pictures does not."""
     if (kind := config["model_type"]) not in TOWERS:
         return None, ""
     if not config.get("vision_config") or not _has_vision_weights(folder):
         return None, "Its checkpoint has no vision weights."
-    if kind == "gemma3n" and (missing := [name for name in ("timm", "torchvision") if find_spec(name) is None]):
-        return None, f"Its vision tower needs the package {' and '.join(missing)}: install that, and start again."
-    return TOWERS[kind](config, config["vision_config"], config["text_config"]["hidden_size"]), ""
+    tower = TOWERS[kind](config, config["vision_config"], config["text_config"]["hidden_size"])
+    if kind == "gemma3n" and _missing():
+        return tower, f"Its vision tower needs the package {_missing()}: install that, and start again."
+    return tower, ""
 
 
 def _has_vision_weights(folder: Path) -> bool:

@@ -15,7 +15,7 @@ from PIL import Image
 from engine.config import EngineConfig
 from engine.errors import RequestError
 from engine.hosted.layouts import Crossed, Fitted
-from engine.media import pictures, video
+from engine.media import pictures, sound, video
 from engine.media.cache import Cache
 from engine.media.fetch import FORMS, Fetcher, check_size, read_file
 from engine.media.layouts import Grid, Rows, Tiles
@@ -25,14 +25,14 @@ from engine.media.squares import Canvas, Mosaic, Square
 from engine.models.vision import Layout, VisionSpec
 from engine.tower_footprint import PIXEL_CACHE_BYTES
 
-Kind = Literal["image", "video"]
+Kind = Literal["image", "video", "audio"]
 
-MAX_COUNT = {"image": 64, "video": 4}
-MAX_BYTES = {"image": pictures.MAX_BYTES, "video": video.MAX_BYTES}
-FETCH_SECONDS = {"image": 10.0, "video": 30.0}
+MAX_COUNT = {"image": 64, "video": 4, "audio": 16}
+MAX_BYTES = {"image": pictures.MAX_BYTES, "video": video.MAX_BYTES, "audio": sound.MAX_BYTES}
+FETCH_SECONDS = {"image": 10.0, "video": 30.0, "audio": 10.0}
 DECODERS = 2
 """Pictures and videos that are decoded at once. Each holds all its pixels meanwhile."""
-NOUNS = {"image": "picture", "video": "video"}
+NOUNS = {"image": "picture", "video": "video", "audio": "recording"}
 LAYOUTS: dict[Layout, Any] = {
     "grid": Grid,
     "rows": Rows,
@@ -66,6 +66,8 @@ class Item:
         return sum(piece.nbytes for piece in self.pieces)
 
     def report(self) -> dict[str, Any]:
+        if self.kind == "audio":
+            return {"type": self.kind, "tokens": self.tokens}
         original, seen = ({"width": width, "height": height} for width, height in (self.original_size, self.seen_size))
         sizes = {"original_size": original, "seen_size": seen}
         return {"type": self.kind, **sizes, "frames": self.frames, "tokens": self.tokens}
@@ -83,14 +85,19 @@ class Reader:
         self._decoders = threading.Semaphore(DECODERS)
 
     def read(
-        self, images: Sequence[object], videos: Sequence[object], max_pixels: int | None, field: str
+        self,
+        images: Sequence[object],
+        videos: Sequence[object],
+        max_pixels: int | None,
+        field: str,
+        audios: Sequence[object] = (),
     ) -> list[Item]:
-        """One request's pictures, then its videos. `field` names the chat's messages, or else the prompt."""
+        """One request's pictures, videos and recordings. `field` names the chat's messages, or else the prompt."""
         max_pixels = min(max_pixels or self._config.max_pixels, self._config.max_pixels)
         if len(images) > 1 and self._spec.cutting.most_tiles:
             max_pixels = 1  # no room for tiles
         video_tokens = self._config.max_request_tokens // 2 // max(len(videos), 1)
-        groups: dict[Kind, Sequence[object]] = {"image": images, "video": videos}
+        groups: dict[Kind, Sequence[object]] = {"image": images, "video": videos, "audio": audios}
         items: list[Item] = []
         for kind, sources in groups.items():
             where = field if field == "messages" else f"{kind}_data"
@@ -139,6 +146,8 @@ class Reader:
             if isinstance(content, bytes) and kind == "video":
                 film = video.Video(content)
                 size, plan = film.size, self._layout.video(film, max_pixels, video_tokens)
+            elif isinstance(content, bytes) and kind == "audio":
+                size, plan = (0, 0), sound.plan_sound(content)
             else:
                 picture = Picture(content)
                 size, plan = picture.size, self._layout.picture(picture, max_pixels)
@@ -151,8 +160,9 @@ class Reader:
     def _check_room(self, tokens: int, used: int, size: Size) -> None:
         if used + tokens > (limit := self._config.max_request_tokens):
             before = f" after {used} for those before it" if used else ""
+            at = f"at {size[0]} x {size[1]} " if all(size) else ""
             raise RequestError(
-                f"at {size[0]} x {size[1]} it takes {tokens} tokens{before}, and a request may have {limit}. "
+                f"{at}it takes {tokens} tokens{before}, and a request may have {limit}. "
                 "Lower max_pixels, or start the server with a larger --context-length."
             )
 

@@ -54,6 +54,8 @@ class Placer:
         self.ids: dict[Kind, int] = {"image": image}
         if spec.video_token is not None:
             self.ids["video"] = image if spec.video_token == spec.image_token else spec.video_token
+        if spec.audio_token is not None:
+            self.ids["audio"] = spec.audio_token
         self._tokens = {
             kind: (tokenizer and tokenizer.backend.id_to_token(token)) or f"<|{kind}_pad|>"
             for kind, token in self.ids.items()
@@ -126,7 +128,7 @@ class Placer:
         ordered = []
 
         def word(match: re.Match[str]) -> str:
-            kind: Kind = "image" if match[0] == self.placeholders["image"] else "video"
+            kind: Kind = next((kind for kind, text in self.placeholders.items() if text == match[0]), "video")
             ordered.append(waiting[kind].popleft())
             return ordered[-1].wording.format(self._tokens[kind])
 
@@ -138,8 +140,8 @@ class Placer:
             token = self.ids[item.kind]
             if not item.wording.format(""):
                 wordings[token].append([token] * len(item.pieces))
-            elif item.kind == "image":
-                wordings[token].append(encode(item.wording.format(self._tokens["image"]), False))
+            elif item.kind != "video":
+                wordings[token].append(encode(item.wording.format(self._tokens[item.kind]), False))
             else:
                 raise RequestError(f"This model's video needs a text prompt, or {where} that are expanded.", where)
         for kind, token in self.ids.items():

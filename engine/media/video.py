@@ -51,18 +51,24 @@ class Video:
 
     @contextmanager
     def _open(self) -> Iterator[tuple[Any, Any]]:
-        try:
-            import av
-        except ImportError as error:
-            cause = f"video needs PyAV, which failed to import ({error}). Install Outpost's `video` extra, or `av`."
-            raise RequestError(cause) from error
-        options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
-        try:
-            with av.open(io.BytesIO(self._data), "r", container_options=options, metadata_errors="ignore") as container:
-                if not container.streams.video or container.streams.video[0].codec_context is None:
-                    raise RequestError("it has no video stream that can be decoded.")
-                stream = container.streams.video[0]
-                stream.codec_context.options = {"max_pixels": str(MAX_FRAME_PIXELS)}
-                yield container, stream
-        except (av.FFmpegError, OSError) as error:
-            raise RequestError(f"it is damaged, or not a video such as MP4, WebM or AVI ({error.strerror}).") from error
+        with open_container(self._data, _CONTAINERS, "video", "a video such as MP4, WebM or AVI") as container:
+            if not container.streams.video or container.streams.video[0].codec_context is None:
+                raise RequestError("it has no video stream that can be decoded.")
+            stream = container.streams.video[0]
+            stream.codec_context.options = {"max_pixels": str(MAX_FRAME_PIXELS)}
+            yield container, stream
+
+
+@contextmanager
+def open_container(data: bytes, formats: str, kind: str, expected: str) -> Iterator[Any]:
+    try:
+        import av
+    except ImportError as error:
+        cause = f"{kind} needs PyAV, which failed to import ({error}). Install Outpost's `video` extra, or `av`."
+        raise RequestError(cause) from error
+    options = {"format_whitelist": formats, "protocol_whitelist": "none"}
+    try:
+        with av.open(io.BytesIO(data), "r", container_options=options, metadata_errors="ignore") as container:
+            yield container
+    except (av.FFmpegError, OSError) as error:
+        raise RequestError(f"it is damaged, or not {expected} ({error.strerror}).") from error

@@ -135,6 +135,14 @@ class ModelSpec:
         return self.hidden_size**0.5 if self.sandwich else 1.0
 
     @property
+    def sees(self) -> bool:
+        return self.vision is not None and not (self.hosted and self.hosted.no_pictures)
+
+    @property
+    def hears(self) -> bool:
+        return self.vision is not None and self.vision.audio_token is not None
+
+    @property
     def qkv_size(self) -> int:
         return (self.heads + 2 * self.kv_heads) * self.head_dim
 

@@ -94,6 +94,7 @@ class VisionSpec:
     image_token: int
     video_token: int | None
     """None if the model takes no video."""
+    audio_token: int | None = None
     names: Names = Names()
     cutting: Cutting = Cutting()
     levels: Levels = CLIP_LEVELS

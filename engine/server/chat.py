@@ -64,6 +64,7 @@ class Chat(OpenAICall):
                 handling=body,
                 images=tuple(conversation.images),
                 videos=tuple(conversation.videos),
+                audios=tuple(conversation.audios),
                 grammar=grammar,
                 id=self.id,
                 stream=body.stream,

@@ -6,7 +6,7 @@ from pydantic_core import from_json
 
 from engine.errors import RequestError
 from engine.frontend.query import new_id
-from engine.server.openai_schema import ChatBody, ChatMessage, Link, Part, PastCall
+from engine.server.openai_schema import ChatBody, ChatMessage, Link, Part, PastCall, Recording
 from engine.server.service import Service
 from engine.text.template import Message
 from engine.text.tools import spell_out
@@ -20,6 +20,7 @@ class Conversation:
             raise RequestError(cause, "messages")
         self.images: list[str] = []
         self.videos: list[str] = []
+        self.audios: list[str] = []
         messages = [self._message(message, f"messages.{index}") for index, message in enumerate(body.messages)]
         offered = [] if body.tool_choice == "none" else body.tools
         tools = [tool.model_dump(exclude_none=True, exclude={"function": {"strict"}}) for tool in offered]
@@ -53,12 +54,15 @@ class Conversation:
         return shaped
 
     def _part(self, part: Part, field: str) -> dict[str, str]:
-        value: Link | str | None = getattr(part, part.type)
+        value: Link | Recording | str | None = getattr(part, part.type)
         if value is None:
             raise RequestError(f"{field}.{part.type} is missing.", f"{field}.{part.type}")
-        text = value.url if isinstance(value, Link) else value
+        text = value.url if isinstance(value, Link) else value.data if isinstance(value, Recording) else value
         if part.type in ("text", "refusal"):
             return {"type": "text", "text": text}
+        if "audio" in part.type:
+            self.audios.append(text)
+            return {"type": "audio"}
         (self.images if part.type == "image_url" else self.videos).append(text)
         return {"type": part.type.removesuffix("_url")}
 

@@ -83,12 +83,19 @@ class Link(Body):
     url: str
 
 
+class Recording(Body):
+    data: str
+    """In base64. Its format is told from the bytes."""
+
+
 class Part(Body):
-    type: Literal["text", "refusal", "image_url", "video_url"]
+    type: Literal["text", "refusal", "image_url", "video_url", "audio_url", "input_audio"]
     text: str | None = None
     refusal: str | None = None
     image_url: Link | str | None = None
     video_url: Link | str | None = None
+    audio_url: Link | str | None = None
+    input_audio: Recording | None = None
 
 
 class FunctionCall(Body):

@@ -21,6 +21,7 @@ from engine.models.spec import read_spec
 from tests.checkpoints import logprobs_after_each
 from tests.engine.hosted.models import TEXT, WHOLE, write
 from tests.engine.runtime.driving import Job, assert_matches, prompts, run, running
+from tests.vision import picture
 
 FAMILIES = [*TEXT, *WHOLE]
 GREEDY = {"temperature": 0, "max_new_tokens": 6, "ignore_eos": True}
@@ -125,3 +126,10 @@ def test_on_a_gpu(written, gpu):
             assert engine.core.weights_bytes <= footprint(read_spec(folder), config).weights
         # The median, since rounding now and then sends a token to another expert.
         assert torch.cat([errors(model, *pair) for pair in zip(batch, results, strict=True)]).median() < 0.03, family
+    scores = []
+    for settings in (gpu | {"dtype": "float16"}, {}):
+        with Engine(EngineConfig(str(written["mllama"][0]), skip_tokenizer_init=True, **settings)) as engine:
+            fields = {"image_data": picture(70, 40), "return_logprob": True, "logprob_start_len": 70}
+            result = engine.generate(input_ids=[320, *batch[1]], sampling_params=GREEDY, **fields)
+        scores.append([entry[0] for entry in result["meta_info"]["input_token_logprobs"][1:]])
+    assert scores[0] == pytest.approx(scores[1], abs=0.1)

@@ -1,17 +1,20 @@
-"""Hosted families answer about pictures as transformers does, and say why when they cannot."""
+"""Hosted families answer about pictures and sound as transformers does, and say why when they cannot."""
 
-import json
+import base64
+import io
+import wave
 from importlib.util import find_spec
 
 import numpy as np
+import openai
 import pytest
 import tokenizers
 import torch
 import transformers
 from PIL import Image
 from safetensors.torch import load_file, save_file
-from transformers.models.gemma3n.modeling_gemma3n import Gemma3nMultimodalEmbedder
 from transformers.models.mllama.image_processing_pil_mllama import MllamaImageProcessorPil
+from transformers.models.siglip.image_processing_pil_siglip import SiglipImageProcessorPil
 
 from engine.api import Engine, EngineConfig
 from engine.errors import RequestError
@@ -20,12 +23,16 @@ from engine.hosted import towers
 from engine.hosted.footprint import BUFFER_BYTES
 from tests.checkpoints import SMALL
 from tests.engine.hosted.models import TEXT, write
+from tests.serving import running
 from tests.vision import picture
 
 PICTURES = [picture(70, 40), picture(20, 27, 1), picture(45, 150, 2)]
 LLAMA4 = ["<|patch|>", "<|image|>", "<|image_start|>", "<|image_end|>", "<|tile_x_separator|>", "<|tile_y_separator|>"]
 GEMMA3N = {"image_token": "<image_soft_token>", "boi_token": "<start_of_image>", "eoi_token": "<end_of_image>"}
 GEMMA3N |= {"audio_token": "<audio_soft_token>", "boa_token": "<start_of_audio>", "eoa_token": "<end_of_audio>"}
+PARTS = (
+    "{% for part in messages[0].content %}{{ '<audio_soft_token>' if part.type == 'audio' else part.text }}{% endfor %}"
+)
 SAMPLING = {
     "temperature": 0,
     "max_new_tokens": 5,
@@ -49,8 +56,10 @@ def start(folder, **settings):
     return Engine(EngineConfig(str(folder), **{"context_length": 1024, "chunked_prefill_size": 29} | settings))
 
 
-def ask(engine, prompts, images):
-    return engine.generate(prompts, SAMPLING, image_data=images, return_logprob=True, return_prompt_token_ids=True)
+def ask(engine, prompts, images, **more):
+    return engine.generate(
+        prompts, SAMPLING, image_data=images, return_logprob=True, return_prompt_token_ids=True, **more
+    )
 
 
 @torch.no_grad()
@@ -77,6 +86,8 @@ def check_family(folder, model, process, mark, pictures=PICTURES):
         results = [ask(engine, *cases[0]), *ask(engine, *map(list, zip(*cases[1:], strict=True)))]
         with pytest.raises(RequestError, match="takes no video"):
             engine.generate(lead, video_data=b"film")
+        with pytest.raises(RequestError, match="placeholder|damaged" if engine.core.spec.hears else "takes no audio"):
+            engine.generate(lead, audio_data=b"noise")
         spare = footprint(engine.core.spec, engine.config).weights - engine.core.weights_bytes
     assert results[1]["meta_info"]["cached_tokens"] > len(results[0]["prompt_token_ids"]) - 16
     for result, case in zip(results, cases, strict=True):
@@ -136,16 +147,19 @@ def gemma3n_settings():
     }
 
 
+def write_gemma3n(folder):
+    """Returns the model and its processor."""
+    model = write(folder, "gemma3n", **gemma3n_settings())
+    special = [GEMMA3N[f"{name}_token"] for name in ("boi", "boa", "eoi", "image", "eoa", "audio")]
+    tokenizer = write_tokenizer(folder, 300, special, extra_special_tokens=GEMMA3N, chat_template=PARTS)
+    cutter = SiglipImageProcessorPil(size={"height": 768, "width": 768}, resample=2, do_normalize=False)
+    cutter.save_pretrained(folder)
+    return model, transformers.Gemma3nProcessor(transformers.Gemma3nAudioFeatureExtractor(), cutter, tokenizer)
+
+
 @pytest.mark.skipif(not find_spec("timm"), reason="needs timm, and so torchvision")
 def test_gemma3n(tmp_path):
-    model = write(tmp_path, "gemma3n", **gemma3n_settings())
-    order = ("boi", "boa", "eoi", "image", "eoa", "audio")
-    tokenizer = write_tokenizer(
-        tmp_path, 300, [GEMMA3N[f"{name}_token"] for name in order], extra_special_tokens=GEMMA3N
-    )
-    cutter = transformers.SiglipImageProcessorPil(size={"height": 768, "width": 768}, resample=2, do_normalize=False)
-    cutter.save_pretrained(tmp_path)
-    processor = transformers.Gemma3nProcessor(transformers.Gemma3nAudioFeatureExtractor(), cutter, tokenizer)
+    model, processor = write_gemma3n(tmp_path)
 
     def process(text, images):
         return processor(text=text, images=[images] if images else None, return_tensors="pt")
@@ -153,19 +167,56 @@ def test_gemma3n(tmp_path):
     assert check_family(tmp_path, model, process, GEMMA3N["image_token"], PICTURES[:2]) > 0
 
 
-def test_gemma3n_without_timm_serves_text_and_names_the_package(tmp_path, monkeypatch, caplog):
+@pytest.fixture
+def without_timm(tmp_path, monkeypatch):
+    """A Gemma3n whose vision tower is a dummy, since transformers cannot build one."""
     monkeypatch.setattr(towers, "find_spec", lambda name: None if name == "timm" else name)
-    settings = gemma3n_settings()
-    model = write(tmp_path / "text", "gemma3n_text", **settings["text_config"])
-    tensors = {f"model.language_model.{name}": tensor for name, tensor in model.model.state_dict().items()}
-    tensors["model.vision_tower.timm_model.conv_stem.conv.weight"] = torch.zeros(1)
-    for sense in ("vision", "audio"):
-        embedder = Gemma3nMultimodalEmbedder(transformers.PreTrainedConfig(**settings[f"{sense}_config"]), model.config)
-        tensors |= embedder.state_dict(prefix=f"model.embed_{sense}.")
-    save_file(tensors, tmp_path / "model.safetensors")
-    config = settings | {"model_type": "gemma3n", "text_config": model.config.to_dict()}
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    check_text_only(tmp_path, model, "needs the package timm", caplog)
+    build = transformers.AutoModel.from_config
+
+    def from_config(config):
+        return torch.nn.Linear(1, 1) if config.model_type == "gemma3n_vision" else build(config)
+
+    monkeypatch.setattr(transformers.AutoModel, "from_config", from_config)
+    return write_gemma3n(tmp_path)
+
+
+def test_gemma3n_without_timm_serves_text_and_names_the_package(tmp_path, without_timm, caplog):
+    check_text_only(tmp_path, without_timm[0], "needs the package timm", caplog)
+
+
+def recording(seconds, seed=0, rate=16_000, channels=1):
+    """Its samples, and a WAV file of them."""
+    noise = np.random.default_rng(seed).normal(0, 2000, int(seconds * rate))
+    samples = (noise * np.sin(np.arange(len(noise)) / 900) + 5000 * np.sin(np.arange(len(noise)) / 7)).astype("<i2")
+    with wave.open(file := io.BytesIO(), "wb") as out:
+        out.setparams((channels, 2, rate, 0, "NONE", ""))
+        out.writeframes(samples.repeat(channels).tobytes())
+    return samples.astype(np.float32) / 32768, file.getvalue()
+
+
+def test_gemma3n_hears(tmp_path, without_timm):
+    (model, processor), mark = without_timm, GEMMA3N["audio_token"]
+    first, second = recording(2.3), recording(0.7, 1, channels=2)
+    lead = f"Listen closely to this: {mark} What is there to hear in it?"
+    cases = [(lead, first), (lead + " And why?", first), (lead, second)]
+    with start(tmp_path) as engine, running(engine) as server:
+        results = ask(engine, [text for text, _ in cases], None, audio_data=[file for _, (_, file) in cases])
+        for file, message in (
+            (recording(31, rate=8000)[1], "longer than"),
+            (recording(0.01)[1], "shorter"),
+            (b"x", "WAV"),
+        ):
+            with pytest.raises(RequestError, match=f"Recording 1 of 1 in audio_data: .*{message}"):
+                ask(engine, lead, None, audio_data=file)
+        part = {"type": "input_audio", "input_audio": {"data": base64.b64encode(first[1]).decode(), "format": "wav"}}
+        client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none")
+        reply = client.chat.completions.create(
+            model="model", messages=[{"role": "user", "content": [part]}], max_tokens=1
+        )
+    assert reply.usage.prompt_tokens == 188 + 6
+    assert results[1]["meta_info"]["cached_tokens"] > 188
+    for result, (text, (samples, _)) in zip(results, cases, strict=True):
+        assert_matches(model, result, processor(text=text, audio=[samples], return_tensors="pt"))
 
 
 def test_llama4_without_vision_weights_serves_text_and_says_so(tmp_path, caplog):
@@ -179,7 +230,7 @@ def test_llama4_without_vision_weights_serves_text_and_says_so(tmp_path, caplog)
 
 
 def check_text_only(folder, model, reason, caplog):
-    tokenizer, text = write_tokenizer(folder, 320, []), "Words alone, and more of them than a window holds."
+    tokenizer, text = write_tokenizer(folder, 300, []), "Words alone, and more of them than a window holds."
     with start(folder) as engine:
         assert_matches(model, ask(engine, text, None), {"input_ids": torch.tensor([tokenizer.encode(text)])})
         with pytest.raises(RequestError, match=reason):

@@ -1,0 +1,47 @@
+"""Turns a recording into the spectrogram that Gemma3n's audio tower takes, with PyAV."""
+
+from itertools import chain
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.errors import RequestError
+from engine.media.plans import Form, Pixels, Plan
+from engine.media.video import open_container
+
+MAX_BYTES = 32 << 20
+RATE, MIN_SECONDS, MAX_SECONDS, TOKENS = 16_000, 0.1, 30, 188
+_CONTAINERS = "wav,mp3,flac,ogg,mov,matroska,aac"
+
+
+def plan_sound(data: bytes) -> Plan:
+    """Its one piece is float32 [1, frames, bands, 1]."""
+
+    def cut() -> list[Pixels]:
+        from transformers import Gemma3nAudioFeatureExtractor
+
+        return [Gemma3nAudioFeatureExtractor()([_samples(data)])["input_features"][0][None, :, :, None]]
+
+    return Plan((0, 0), [Form(TOKENS)], "\n\n<start_of_audio>{0}<end_of_audio>\n\n", cut)
+
+
+def _samples(data: bytes) -> NDArray[np.float32]:
+    with open_container(data, _CONTAINERS, "audio", "a recording such as WAV, MP3 or FLAC") as container:
+        from av import AudioResampler
+
+        if not container.streams.audio or container.streams.audio[0].codec_context is None:
+            raise RequestError("it has no sound that can be decoded.")
+        resampler, runs, count = AudioResampler("fltp", rate=RATE), [], 0
+        for frame in chain(container.decode(audio=0), [None]):
+            try:
+                resampled = resampler.resample(frame)
+            except ValueError as error:
+                raise RequestError(f"its rate or its channels change on the way ({error}).") from error
+            for run in resampled:
+                runs.append(run.to_ndarray().mean(0))
+                if (count := count + run.samples) > RATE * (MAX_SECONDS + MIN_SECONDS):  # codecs pad a little
+                    raise RequestError(f"it is longer than {MAX_SECONDS} seconds. Send it in parts.")
+    if count < RATE * MIN_SECONDS:
+        raise RequestError(f"it is shorter than {MIN_SECONDS} seconds.")
+    samples: NDArray[np.float32] = np.nan_to_num(np.concatenate(runs)).clip(-1, 1)
+    return samples
