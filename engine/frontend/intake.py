@@ -62,12 +62,7 @@ class Intake:
         def encode(text: str, add_special_tokens: bool) -> list[int]:
             return self.encode(text, field, add_special_tokens and query.add_special_tokens)
 
-        name, hosted = self.config.served_model_name, self.spec.hosted
-        if (query.images or query.videos) and not self.spec.sees:
-            why = hosted.no_pictures if hosted and hosted.no_pictures else "It takes only text."
-            raise RequestError(f"{name} takes no pictures or video. {why}", field)
-        if query.audios and not self.spec.hears:
-            raise RequestError(f"{name} takes no audio.", field if field == "messages" else "audio_data")
+        self.check_senses(bool(query.images or query.videos), bool(query.audios), field)
         if self.reader and self.placer:
             items = self.reader.read(query.images, query.videos, query.handling.max_pixels, field, query.audios)
             prompt = self.placer.place(given, items, encode, field)
@@ -77,6 +72,14 @@ class Intake:
             raise RequestError(f"{field} is empty.", field)
         self.check_ids(prompt.tokens, field)
         return prompt
+
+    def check_senses(self, pictures: bool, audio: bool, field: str) -> None:
+        name, hosted = self.config.served_model_name, self.spec.hosted
+        if pictures and not self.spec.sees:
+            why = hosted.no_pictures if hosted and hosted.no_pictures else "It takes only text."
+            raise RequestError(f"{name} takes no pictures or video. {why}", field)
+        if audio and not self.spec.hears:
+            raise RequestError(f"{name} takes no audio.", field if field == "messages" else "audio_data")
 
     def encode(self, text: str, field: str, add_special_tokens: bool) -> list[int]:
         try:

@@ -22,6 +22,8 @@ class Conversation:
         self.videos: list[str] = []
         self.audios: list[str] = []
         messages = [self._message(message, f"messages.{index}") for index, message in enumerate(body.messages)]
+        # Before the template, which would fail obscurely on parts that it does not know.
+        service.engine.intake.check_senses(bool(self.images or self.videos), bool(self.audios), "messages")
         offered = [] if body.tool_choice == "none" else body.tools
         tools = [tool.model_dump(exclude_none=True, exclude={"function": {"strict"}}) for tool in offered]
         if placer := service.engine.intake.placer:

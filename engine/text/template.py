@@ -14,7 +14,7 @@ from engine.errors import OutpostError, RequestError
 from engine.text.tokenizer import Tokenizer, read_optional
 
 Message = dict[str, Any]
-"""Its content is a list of parts: {"type": "text", "text": ...}, {"type": "image"} or {"type": "video"}."""
+"""Its content is a list of parts: {"type": "text", "text": ...}, or only a type: image, video or audio."""
 
 _CHATML = """\
 {%- if default_system and messages[0].role != 'system' %}

@@ -229,6 +229,17 @@ def test_llama4_without_vision_weights_serves_text_and_says_so(tmp_path, caplog)
     check_text_only(tmp_path, model, "has no vision weights", caplog)
 
 
+def test_a_template_for_text_never_sees_other_parts(tmp_path):
+    write(tmp_path, "deepseek_v2")
+    write_tokenizer(tmp_path, 300, [], chat_template="{{ 'User: ' + messages[0].content }}")
+    with start(tmp_path) as engine, running(engine) as server:
+        client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none")
+        for kind, message in (("audio_url", "takes no audio"), ("image_url", "takes no pictures")):
+            content = [{"type": kind, kind: {"url": "AAAA"}}]
+            with pytest.raises(openai.BadRequestError, match=message):
+                client.chat.completions.create(model="model", messages=[{"role": "user", "content": content}])
+
+
 def check_text_only(folder, model, reason, caplog):
     tokenizer, text = write_tokenizer(folder, 300, []), "Words alone, and more of them than a window holds."
     with start(folder) as engine:
