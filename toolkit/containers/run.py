@@ -74,7 +74,9 @@ def _supervise(daemon: Daemon, launch: Launch, container: str, detach: bool, sig
         follower.join(0.5)
     if signals:
         log.info("Stopping. Ctrl-C again does not wait for requests to finish.")
-        stopper = threading.Thread(target=_stop, args=(daemon, container, launch.stop_seconds), daemon=True)
+        # A server that is still starting has no requests, and may not be listening for signals yet.
+        seconds = launch.stop_seconds if ready else 5
+        stopper = threading.Thread(target=_stop, args=(daemon, container, seconds), daemon=True)
         stopper.start()
         while stopper.is_alive() and len(signals) == 1:
             stopper.join(0.1)

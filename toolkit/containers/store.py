@@ -253,8 +253,8 @@ class Store:
                 if daemon.inspect("image", name):
                     with explained(f"{name} stays"):
                         daemon.api.remove_image(name)
-        except OutpostError as error:
-            log.warning("Not all old files were removed. %s", error.cause)
+        except (OutpostError, OSError) as error:
+            log.warning("Not all old files were removed. %s", error.cause if isinstance(error, OutpostError) else error)
 
 
 def _require_board(manifest: Manifest) -> None:

@@ -53,7 +53,8 @@ def builder():
             tree.parent.mkdir(parents=True, exist_ok=True)
             subprocess.run(["tar", "-C", root, "--exclude=*.deb", "-cf", f"{tree}.partial", "."], check=True)
             os.replace(f"{tree}.partial", tree)
-        engine.api.import_image_from_file(str(tree), *BASE.split(":"))
+        # NVIDIA's bases set this too, and torch needs it kept.
+        engine.api.import_image_from_file(str(tree), *BASE.split(":"), changes=["ENV LD_LIBRARY_PATH=/base/lib"])
         yield engine
 
 
@@ -88,6 +89,7 @@ def test_the_image_is_lean_and_not_root(builder, image):
     config = image["Config"]
     assert config["Labels"]["org.opencontainers.image.version"] == toolkit.__version__
     assert config["Labels"]["outpost.recipe"] == "cpu" and config["Healthcheck"]["Test"]
+    assert "LD_LIBRARY_PATH=/opt/outpost/libraries:/base/lib" in config["Env"]
     tools = "for tool in gcc cc nvcc cmake ninja pip; do command -v $tool || true; done"
     said = builder.output(IMAGE, f"id -un; id -Gn; {tools}; find / -xdev -name '*.whl' 2>/dev/null || true")
     assert said.split() == ["outpost", "outpost", "video", "render"]
