@@ -104,7 +104,7 @@ def service(make_command, address):
             yield Engine(f"unix://{folder}/engine.sock", process.pid, folder)
         finally:
             process.terminate()
-            process.wait(60)
+            process.wait(300)
     finally:
         shutil.rmtree(folder)
 
