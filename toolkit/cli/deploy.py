@@ -1,4 +1,5 @@
 import logging
+from typing import Annotated
 
 import typer
 
@@ -58,11 +59,17 @@ def compose(
 
 @app.command()
 @command
-def kubernetes(settings: Settings, model: Model = None, image: ImageName = None, registry: Registry = None) -> None:
+def kubernetes(
+    settings: Settings,
+    model: Model = None,
+    image: ImageName = None,
+    registry: Registry = None,
+    replicas: Annotated[int, typer.Option(min=1, help="How many servers stand behind the Service.")] = 1,
+) -> None:
     """A Deployment, a Service and a claim for the model's files."""
     if not (image or registry):
         log.warning("With no --registry or --image, each node must have the image already.")
-    print(kubernetes_manifests(*_launch(settings, image, registry, "bridge")), end="")
+    print(kubernetes_manifests(*_launch(settings, image, registry, "bridge"), replicas), end="")
 
 
 def _target(settings: Settings) -> Target:

@@ -118,16 +118,18 @@ def compose_file(target: Target, launch: Launch) -> str:
     return _yaml("Save as compose.yaml, then: docker compose up --detach", content)
 
 
-def kubernetes_manifests(target: Target, launch: Launch) -> str:
+def kubernetes_manifests(target: Target, launch: Launch, replicas: int = 1) -> str:
     labels, on_gpu = {"app.kubernetes.io/name": "outpost"}, target.recipe.device == "cuda"
-    sources = {place: {"hostPath": {"path": str(source)}} for place, source in launch.mounts.items()}
+    sources: dict[str, Any] = {place: {"hostPath": {"path": str(source)}} for place, source in launch.mounts.items()}
     claims = []
+    claim = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "100Gi"}}}
     if "HF_HUB_OFFLINE" not in launch.environment:
         if folder := target.settings.download_dir:
             sources[MODELS] = {"hostPath": {"path": str(absolute(folder))}}
+        elif replicas > 1:  # Pods on different nodes cannot share a claim of this kind.
+            sources[MODELS] = {"ephemeral": {"volumeClaimTemplate": {"spec": claim}}}
         else:
             sources[MODELS] = {"persistentVolumeClaim": {"claimName": "outpost"}}
-            claim = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "100Gi"}}}
             claims.append(_object("v1", "PersistentVolumeClaim", labels, claim))
 
     def probe(period: int, failures: int) -> dict[str, Any]:
@@ -177,9 +179,11 @@ def kubernetes_manifests(target: Target, launch: Launch) -> str:
         **({"runtimeClassName": runtime[-1]} if (runtime := launch.values("--runtime")) else {}),
         **({"nodeSelector": {"kubernetes.io/arch": cpu}} if cpu else {}),
     }
+    # An old pod goes first: a new one would wait for ever for the GPU that it holds.
+    in_turn = {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 0, "maxUnavailable": 1}}
     deployment = {
-        "replicas": 1,
-        "strategy": {"type": "Recreate"},  # A new pod would wait for ever for the GPU that the old one holds.
+        "replicas": replicas,
+        "strategy": in_turn if replicas > 1 else {"type": "Recreate"},
         "selector": {"matchLabels": labels},
         "template": {"metadata": {"labels": labels}, "spec": pod},
     }

@@ -86,6 +86,15 @@ def test_kubernetes(flags):
         kubernetes_validate.validate(deployment, kubernetes_validate.utils.latest_version(), strict=True)
 
 
+def test_replicas_share_no_claim_and_are_replaced_in_turn():
+    text = printed("kubernetes", "--recipe", "h100", "--model", "Qwen/Qwen3-8B", "--replicas", "3")
+    deployment, service = yaml.safe_load_all(text)
+    kubernetes_validate.validate(deployment, kubernetes_validate.utils.latest_version(), strict=True)
+    assert (deployment["spec"]["replicas"], service["kind"]) == (3, "Service")
+    assert deployment["spec"]["strategy"]["rollingUpdate"] == {"maxSurge": 0, "maxUnavailable": 1}
+    assert "volumeClaimTemplate" in text and "claimName" not in text
+
+
 def test_a_service_needs_a_fixed_port():
     assert "fixed port" in refusal("deploy", "compose", "--port", "0", status=2)
 
