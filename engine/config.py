@@ -28,6 +28,8 @@ class EngineConfig:
     kernel_pack: str | None = None
     sm_count: int | None = None
     """Confines the engine to this many multiprocessors, so that a large GPU stands in for a small one."""
+    tp_size: int = 1
+    """The ranks that share the model. The sizes below hold for each."""
 
     context_length: int = 2048
     max_total_tokens: int = 4096

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from engine.config import PAGE_SIZE, EngineConfig
 from engine.models.scheme import Format
 from engine.models.spec import ModelSpec
+from engine.parallel.shares import share_spec
 from engine.scheduling.scheduler import DRAFT_STEP_TOKENS
 from engine.tower_footprint import tower_config, tower_peak, tower_scratch, tower_weights
 
@@ -141,6 +142,8 @@ def scratch(spec: ModelSpec, config: EngineConfig) -> Scratch:
 
 
 def footprint(spec: ModelSpec, config: EngineConfig) -> Footprint:
+    """Of one rank."""
+    whole, spec = spec, share_spec(spec, config.tp_size)
     if spec.hosted:
         from engine.hosted.footprint import hosted_footprint  # which builds on this module
 
@@ -188,7 +191,7 @@ def footprint(spec: ModelSpec, config: EngineConfig) -> Footprint:
         kv_per_token=(spec.layers - window_layers(spec)) * cached + 4,  # and the token's id
         activations=_activations(spec, config, item),
         graphs=sum(map(len, graph_sizes(config))) * spec.layers * GRAPH_BYTES_PER_LAYER,
-        loading=SLAB_ELEMENTS * 4 * (6 if packs(spec, config) else 3) + _waiting(spec),
+        loading=SLAB_ELEMENTS * 4 * (6 if packs(spec, config) else 3) + _waiting(whole),
         read_per_token=read - unread,
         window_kv=window_pages(spec, config) * PAGE_SIZE * window_layers(spec) * cached,
         vision=tower_peak(spec, config, item),
@@ -214,6 +217,8 @@ def _activations(spec: ModelSpec, config: EngineConfig, item: int) -> int:
     per_token = (spec.hidden_size + spec.qkv_size + spec.heads * spec.head_dim + inner) * item + spec.head_dim * 4
     if spec.sandwich or spec.mixture:  # a branch's result, and a second set of angles or the router's logits
         per_token += spec.hidden_size * item + 4 * (spec.mixture.experts + 1 if spec.mixture else spec.head_dim)
+    if config.tp_size > 1:  # a copy of the residual, a sum in float32, and Qwen3-VL's three early additions
+        per_token += spec.hidden_size * (4 * item + 4)
     total = tokens * per_token + 3 * 4 * staging_words(config)
     total += (2 * rows + 2 * SCORED_ROWS) * spec.vocab_size * 4  # the logits, a copy to score, and their scores
     if "cuda" in config.backends:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from engine.errors import OutpostError
+from engine.parallel.shares import torchrun
 from toolkit.host.software import installed_torch
 from toolkit.schema import MIB, UsageError, format_size
 from toolkit.target import Target
@@ -30,6 +31,8 @@ class Budget:
 def make_budget(target: Target) -> Budget:
     memory, asked = target.recipe.memory, target.settings.memory
     available, basis = _available(target)
+    if (sharing := _ranks_sharing(target)) > 1:
+        available, basis = available // sharing, f"{basis} for each of {sharing} ranks"
     ceiling = max(available - memory.reserve, 0)
     basis = f"{format_size(available)} {basis}, less a reserve of {format_size(memory.reserve)}"
     if asked is not None:
@@ -56,6 +59,14 @@ def multiprocessors(target: Target) -> int:
     return target.board.sms if target.board else max((board.sms for board in target.recipe.boards.values()), default=0)
 
 
+def _ranks_sharing(target: Target) -> int:
+    """How many ranks draw on one memory. Where the GPUs are not at hand, each rank is taken to have its own."""
+    ranks = min(target.settings.tp_size, torchrun("LOCAL_WORLD_SIZE") or target.settings.tp_size)
+    if target.recipe.device == "cpu":
+        return ranks
+    return -(-ranks // len(target.machine.gpus)) if target.machine.gpus and (target.on_board or not target.board) else 1
+
+
 def _available(target: Target) -> tuple[int, str]:
     recipe, board, machine = target.recipe, target.board, target.machine
     if board and not target.on_board:
@@ -68,12 +79,10 @@ def _available(target: Target) -> tuple[int, str]:
         raise UsageError(f"There is no GPU here to size the recipe {recipe.name} by.", f"Pass {boards}--memory.")
     limits = []
     # On unified memory CUDA's free figure counts the page cache as used, so it is never asked.
-    if (
-        gpu
-        and not gpu.integrated
-        and (free := gpu.total_bytes if gpu.free_bytes is None else gpu.free_bytes) is not None
-    ):
-        limits.append((free, "free on the GPU"))
+    for each in machine.gpus[: target.settings.tp_size] if gpu else ():
+        free = each.total_bytes if each.free_bytes is None else each.free_bytes
+        if free is not None and not each.integrated:
+            limits.append((free, "free on the GPU"))
     if (target.unified or not limits) and machine.memory.available_bytes is not None:
         limits.append((machine.memory.available_bytes, "available"))
     if not limits:

@@ -55,7 +55,7 @@ class Plan:
         """For one request: arithmetic, not measurement. In a low power mode the SMs run out before the memory does."""
         target, gpu = self.target, self.target.machine.gpu
         gbps = target.board.bandwidth_gbps if target.board else gpu.bandwidth_gbps if gpu else None
-        if not gbps or self.config.device == "cpu" or not self.spec.layers:
+        if not gbps or self.config.device == "cpu" or not self.spec.layers or self.config.tp_size > 1:
             return None
         rate = BANDWIDTH_USED * gbps * 1e9
         if target.on_board and (mhz := target.machine.gpu_max_mhz):
@@ -70,6 +70,7 @@ class Plan:
             "board": self.target.board_name,
             "dtype": config.dtype,
             "quantization": config.quantization,
+            "tp_size": config.tp_size,
             "fits": self.fits,
             **{f"{name}_bytes": size for name, size in self.parts.items()},
             "peak_bytes": self.peak,
@@ -125,6 +126,8 @@ def make_plan(target: Target, spec: ModelSpec, folder: Path) -> Plan:
         notes.append(f"There is memory for {tokens} of the {settings.max_total_tokens} tokens of --max-total-tokens.")
     if fits and tokens < min(room, context) and not settings.max_total_tokens:
         notes.append(f"There is memory for a context of {min(room, context)} tokens: pass --context-length to use it.")
+    if config.tp_size > 1:
+        notes.append(f"These are the figures for each of {config.tp_size} ranks.")
     plan = Plan(target, spec, config, budget, sizes, overhead, room, fits, tuple(notes))
     if not fits and plan.peak <= budget.limit:
         static = format_size(plan.parts["weights"] + plan.parts["kv"])

@@ -100,10 +100,10 @@ class Settings(Strict):
         default=None, ge=1, description="Use only this many multiprocessors, like a smaller GPU."
     )
     attention_backend: str = Field(default="auto", description="The recipe's back end to try first.")
+    tp_size: int = Field(default=1, ge=1, le=64, description="Split the model over this many GPUs.")
 
     # SGLang's launch lines carry these. A value that would change what we do is refused.
-    tp_size: int = Field(default=1, description="GPUs for one model. Only 1.")
-    dp_size: int = Field(default=1, description="Copies of the model. Only 1: start a server for each GPU.")
+    dp_size: int = Field(default=1, description="Copies of the model. Only 1: start a server for each.")
     mm_attention_backend: Literal["auto"] = Field(default="auto", description="The recipe chooses.")
     schedule_policy: Literal["fcfs"] = Field(default="fcfs", description="By arrival, shifted by a request's priority.")
     max_prefill_tokens: int | None = Field(
@@ -114,11 +114,11 @@ class Settings(Strict):
     enable_cache_report: bool = Field(default=False, description="No effect: usage always counts cached tokens.")
     sleep_on_idle: bool = Field(default=False, description="No effect: an idle engine always sleeps.")
 
-    @field_validator("tp_size", "dp_size")
+    @field_validator("dp_size")
     @classmethod
-    def _one_gpu(cls, value: int) -> int:
+    def _one_copy(cls, value: int) -> int:
         if value != 1:
-            raise ValueError("A server uses one GPU. Give 1, and start a server for each GPU")
+            raise ValueError("A server holds one copy of the model. Give 1, and start a server for each copy")
         return value
 
     @field_validator("dtype", mode="before")

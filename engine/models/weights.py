@@ -205,9 +205,9 @@ def _load_experts(load: Loader, mixture: Mixture, name: str, width: int) -> tupl
     return Linear(router), Experts(*stacks, mixture.experts, mixture.fan, mixture.renormalize)
 
 
-def load_weights(spec: ModelSpec, config: EngineConfig) -> Weights:
+def load_weights(spec: ModelSpec, config: EngineConfig, loader: Callable[..., Loader] = Loader) -> Weights:
     checkpoint = Checkpoint(config.model_path) if config.load_format == "auto" else None
-    load, width = Loader(checkpoint, config, spec.scheme), spec.hidden_size
+    load, width = loader(checkpoint, config, spec.scheme), spec.hidden_size
     embedding = load.matrix({"model.embed_tokens": spec.vocab_size}, width, delicate=True)
     weights = Weights(
         embedding,

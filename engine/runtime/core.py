@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import TypeVar
@@ -21,6 +21,7 @@ from engine.errors import OutpostError, RequestError
 from engine.footprint import window_pages
 from engine.models.spec import read_spec
 from engine.ops.select import select_ops
+from engine.parallel.shares import share_spec
 from engine.runtime.device import is_out_of_memory, use_device
 from engine.runtime.encoder import Encoder
 from engine.runtime.runner import Flight, Runner
@@ -148,10 +149,12 @@ class Core:
     def _run(self, loaded: "Future[None]") -> None:
         finish = STOPPED
         try:
-            with use_device(self.config):
-                runner = self._load()
+            with use_device(self.config), ExitStack() as ranks:
+                runner = self._load(ranks)
                 loaded.set_result(None)
                 self._serve(runner)
+                if self.failure:
+                    raise self.failure
         except BaseException as error:
             if not loaded.done():
                 short = is_out_of_memory(error)
@@ -168,11 +171,20 @@ class Core:
         for request in self._scheduler.requests():
             self._scheduler.abort(request, finish)
 
-    def _load(self) -> Runner:
-        selection = select_ops(self.config, self.spec)
+    def _fail(self, error: BaseException) -> None:
+        self.failure = error
+        self._stop()
+
+    def _load(self, ranks: ExitStack) -> Runner:
+        selection = select_ops(self.config, share_spec(self.spec, self.config.tp_size))
         for name, reason in selection.lost.items():
             log.warning("Slower ops stand in for the %s back end. %s", name, reason)
-        runner = Runner(self.spec, self.config, selection)
+        if self.config.tp_size == 1:
+            runner = Runner(self.spec, self.config, selection)
+        else:
+            from engine.parallel.ranks import lead  # Jetson's torch may lack torch.distributed
+
+            runner = ranks.enter_context(lead(self.spec, self.config, selection, self._fail))
         self.backends, self.weights_bytes = selection.backends, runner.decoder.weights.nbytes
         self.encoder, self._runner = runner.encoder, runner
         return runner

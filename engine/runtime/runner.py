@@ -1,6 +1,6 @@
 """Runs steps on the device. `forward` and `sample` only queue work; `read` waits for it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
@@ -11,7 +11,7 @@ from engine.config import PAGE_SIZE, EngineConfig
 from engine.footprint import SCORED_ROWS, graph_sizes, logit_rows, window_pages
 from engine.models.decoder import Decoder
 from engine.models.spec import ModelSpec
-from engine.models.weights import load_weights
+from engine.models.weights import Weights, load_weights
 from engine.ops.select import Selection
 from engine.runtime.encoder import Encoder
 from engine.runtime.graphs import Graphs
@@ -40,7 +40,9 @@ class Flight:
 class Runner:
     """At most one step may be sampled and unread."""
 
-    def __init__(self, spec: ModelSpec, config: EngineConfig, selection: Selection) -> None:
+    def __init__(
+        self, spec: ModelSpec, config: EngineConfig, selection: Selection, weights: Weights | None = None
+    ) -> None:
         self.ops = selection.ops
         self.decoder: Decoder | HostedDecoder
         self._history = torch.zeros(config.pages * PAGE_SIZE, dtype=torch.int32, device=config.device)
@@ -50,7 +52,7 @@ class Runner:
             self.decoder = decoder.HostedDecoder(spec, config, self._history)
             self.encoder, config = self.decoder.encoder, replace(config, disable_cuda_graph=True)
         else:
-            self.decoder = Decoder(spec, config, load_weights(spec, config), self.ops)
+            self.decoder = Decoder(spec, config, weights or load_weights(spec, config), self.ops)
             tower = self.decoder.weights.tower
             self.encoder = Encoder(spec, config, tower, self.ops) if tower else None
         rows, device, on_gpu = logit_rows(config), config.device, config.device == "cuda"
@@ -74,10 +76,7 @@ class Runner:
         shape = self._graphs.pad(Shape(sum(counts), len(step), counts.count(1), max(counts)))
         flight = self._embed(step, shape)
         early = self.encoder.splice(step, self.decoder.hidden, flight.failed) if self.encoder else []
-        if early:
-            self.decoder.forward(flight.staged.batch, early=early)
-        else:
-            self._graphs.run(shape)
+        self._run_layers(shape, early)
         first = 0
         for work in step:
             if work.request.params.prompt_logprobs_from is not None:
@@ -132,6 +131,12 @@ class Runner:
                 places[work.request] = count
                 count += work.samples
         return Flight(step, staged, places)
+
+    def _run_layers(self, shape: Shape, early: Sequence[tuple[Tensor, Tensor]]) -> None:
+        if early:
+            self.decoder.forward(self._staging.batch(shape), early=early)
+        else:
+            self._graphs.run(shape)
 
     def _head(self, staged: Staged) -> None:
         if staged.count:

@@ -47,6 +47,11 @@ class Staging:
         # Two, because the copy for one step may still be queued while the next is laid out.
         self._hosts = [torch.empty(words, dtype=torch.int32, pin_memory=config.device == "cuda") for _ in range(2)]
         self._views: dict[tuple[int, int], list[tuple[Tensor, Tensor, Tensor]]] = {}
+        self.used = 0
+        """The words that the last step took."""
+
+    def words(self, count: int) -> Tensor:
+        return self._device[:count]
 
     def batch(self, shape: Shape) -> Batch:
         if (views := self._views.get(shape[:2])) is None:
@@ -78,6 +83,7 @@ class Staging:
                 PADDING_TOKEN * (shape.tokens - count) + sequences + PADDING_SEQUENCE * (shape.sequences - len(step))
             )
         words += pages + draws + sources
+        self.used = len(words)
 
         self._hosts.reverse()
         host = self._hosts[0][: len(words)]

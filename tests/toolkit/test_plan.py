@@ -109,3 +109,17 @@ def test_every_board_can_be_planned_for():
         for board in recipe.boards:
             flags = ("--recipe", recipe.name, "--board", board, "--quantization", "int4", "--skip-tokenizer-init")
             assert report("plan", SHAPES / "qwen2.5-0.5b", *flags)["projected_tokens_per_second"] > 20
+
+
+def test_a_plan_counts_one_ranks_share(tree):
+    def plans(*flags):
+        return [report("plan", SHAPES / "qwen2.5-7b", "--max-total-tokens", 4096, *flags, "--tp", n) for n in (1, 2)]
+
+    one, two = plans("--board", "h200")
+    tables = 2 * 152064 * 3584 * 2  # every rank has the embedding and the head
+    assert two["weights_bytes"] - tables == pytest.approx((one["weights_bytes"] - tables) / 2, rel=0.001)
+    assert two["kv_bytes"] == pytest.approx(one["kv_bytes"] / 2, rel=0.001)
+    assert two["budget_bytes"] == one["budget_bytes"]
+    alone, sharing = plans("--sysroot", tree(H200))
+    assert sharing["budget_bytes"] <= alone["budget_bytes"] / 2
+    assert "one rank only" in refusal("deploy", "compose", SMALL, "--recipe", "h100", "--tp", 2, status=2)

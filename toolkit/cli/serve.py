@@ -5,6 +5,7 @@ import typer
 
 from engine import server
 from engine.models.spec import read_spec
+from engine.parallel.shares import torchrun
 from toolkit.advice import refusal
 from toolkit.build import find_pack, wanted_pack
 from toolkit.cli.container import (
@@ -22,7 +23,7 @@ from toolkit.cli.output import print_json, table
 from toolkit.cli.plan import describe
 from toolkit.containers.store import Store
 from toolkit.host.telemetry import read_vitals
-from toolkit.launch import model_source, plan_model, runnable, start
+from toolkit.launch import engine_config, model_source, plan_model, runnable, start
 from toolkit.plan import Plan, make_plan
 from toolkit.schema import UsageError
 from toolkit.settings import Settings
@@ -53,6 +54,11 @@ def serve(
         _rehearse(target, as_json)
         return
     target = runnable(target)
+    if target.settings.tp_size > 1 and torchrun("RANK"):
+        follower = engine_config(plan_model(target))
+        from engine.parallel.ranks import follow_under_torchrun
+
+        follow_under_torchrun(follower)
     config = server.ServerConfig(
         **target.settings.fields_of(server.ServerConfig),
         settings=target.settings.printable() | {"recipe": target.recipe.name, "board": target.board_name},

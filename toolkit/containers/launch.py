@@ -15,7 +15,7 @@ from toolkit.containers.gpu import Flags
 from toolkit.containers.image import recipe_text
 from toolkit.launch import model_source
 from toolkit.recipe import builtin_names
-from toolkit.schema import GIB, MIB
+from toolkit.schema import GIB, MIB, UsageError
 from toolkit.settings import Settings
 from toolkit.target import Target
 
@@ -83,6 +83,8 @@ def plan_launch(
 ) -> Launch:
     """`cache` is the host's model cache, to be mounted. Without one, the container downloads a hub model itself."""
     settings, name = target.settings, model_source(target).name
+    if settings.tp_size > 1:
+        raise UsageError("A container is set up for one rank only.", "Pass --tp-size 1, or serve outside a container.")
     # The recipe's other settings stay behind: inside, those of the board may yet replace them.
     values: dict[str, Any] = asked.given() | {
         "model_path": name,
@@ -137,10 +139,10 @@ def as_flags(values: dict[str, Any]) -> list[str]:
 def memory_limit(target: Target) -> int:
     """A limit on the host's memory that leaves the plan its whole budget."""
     if not target.unified:
-        return DISCRETE_LIMIT
+        return DISCRETE_LIMIT * target.settings.tp_size
     recipe, gpu = target.recipe, target.machine.gpu
     if target.settings.memory:
-        limit = target.settings.memory + recipe.memory.reserve + STARTUP_BYTES
+        limit = (target.settings.memory + STARTUP_BYTES) * target.settings.tp_size + recipe.memory.reserve
     else:
         here = recipe.device == "cpu" or (gpu and gpu.integrated) or not recipe.boards
         unknown = target.machine.memory.total_bytes if here else max(board.memory for board in recipe.boards.values())
