@@ -46,10 +46,17 @@ struct Unit {
     const u32 mask = BITS == 8 ? 0x00ff00ff : 0x000f000f << 4 * r;
     const u32 both_zeros = __byte_perm(zeros, 0, BITS == 8 ? 0x4140 : 0x4040);
     if constexpr (T::MANTISSA == 7) {
-      // A byte read as bfloat16 is its value times 2^-133. With the scale times 2^100, one multiply-add does it all.
-      const u32 codes = BITS == 8 ? __byte_perm(word, 0, h ? 0x4341 : 0x4240) : word >> 8 * h & mask;
-      const u32 large = T::fma(scales, 0x71807180, MINUS_ZERO);
-      return T::fma(codes, spread(large, r), spread(T::fma(mask_and_flip(both_zeros, ZERO_MASK, MINUS_ZERO), large, MINUS_ZERO), r));
+      // A byte read as bfloat16 is its value times 2^-133.
+      constexpr u32 LARGE = 0x71807180;  // 2^100
+      const u32 minus_zeros = mask_and_flip(both_zeros, ZERO_MASK, MINUS_ZERO);
+      if constexpr (BITS == 4) {
+        // One multiply-add does it all. Rounding zero x scale shifts a group by a thirtieth of a step at most.
+        const u32 large = T::fma(scales, LARGE, MINUS_ZERO);
+        return T::fma(word >> 8 * h & mask, spread(large, r), spread(T::fma(minus_zeros, large, MINUS_ZERO), r));
+      }
+      // In 8 bits that shift could be half a step, so the zero is subtracted first, exactly.
+      const u32 codes = __byte_perm(word, 0, h ? 0x4341 : 0x4240);
+      return T::fma(T::fma(codes, LARGE, spread(T::fma(minus_zeros, LARGE, MINUS_ZERO), r)), spread(scales, r), MINUS_ZERO);
     } else {
       // float16 lacks the range for that. Set into the mantissa of 1024, a code is exact, and the zero cancels the 1024.
       const u32 minus_zero = spread(mask_and_flip(both_zeros, ZERO_MASK, 0xe400e400), r);
