@@ -15,8 +15,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from toolkit.bench import pictures
-from toolkit.bench.offline import Prompts
+from toolkit.bench.pictures import snapshot
 from toolkit.cli.output import table
 from toolkit.host.source import run_tool
 from toolkit.launch import plan_model, runnable, start
@@ -36,7 +35,7 @@ CASES = {
         (SHAPES / "qwen2.5-3b", f"{RANDOM} {SMALL_BOARD} quantization=int4 memory=5GiB"),
         (
             SHAPES / "qwen2.5-vl-3b",
-            f"{RANDOM} {SMALL_BOARD} quantization=int4 memory=5GiB context_length=4096 max_pixels=1000000",
+            f"{RANDOM} {SMALL_BOARD} quantization=int4 max_total_tokens=4096 max_pixels=1000000",
         ),
     ],
     "cpu": [
@@ -59,6 +58,11 @@ def gpu_bytes(free_before: int) -> int:
     if own and own[0].isdecimal():
         return int(own[0]) * MIB
     return free_before - int(smi("--query-gpu=memory.free")[0][0]) * MIB
+
+
+def ask_about(engine: Any, picture: bytes) -> None:
+    prompt = [0, engine.intake.placer.ids["image"], 0]
+    engine.generate(input_ids=prompt, image_data=picture, sampling_params={"max_new_tokens": 4})
 
 
 def measure(model: str, settings: dict[str, Any]) -> dict[str, Any]:
@@ -87,7 +91,8 @@ def measure(model: str, settings: dict[str, Any]) -> dict[str, Any]:
                 top_logprobs_num=5,
             )
         if plan.spec.vision:
-            pictures.measure(served, Prompts(plan.spec.vocab_size), runs=1)
+            for seed in range(16):  # enough to fill the caches of pixels and features
+                ask_about(served, snapshot(seed))
         status = Path("/proc/self/status").read_text()
         host = {name: int(kib) * 1024 for name, kib in re.findall(r"(\w+):\s+(\d+) kB", status)}
         found = {"loaded": served.core.weights_bytes, "host": host.get("VmHWM", host["VmRSS"]), "gpu": 0, "torch": 0}

@@ -19,7 +19,7 @@ container:
 memory:
   reserve: 512MiB
   host_overhead: 1200MiB
-  gpu_overhead: 570MiB
+  gpu_overhead: 600MiB
 backends: [cuda, reference]
 required_backends: [cuda]
 settings:

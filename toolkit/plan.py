@@ -14,6 +14,10 @@ from toolkit.target import Target
 SMALLEST_CONTEXT = 1024
 """A model that leaves room for fewer tokens than this is of no use, unless the user asks for fewer."""
 TOKENIZER_BYTES_PER_ENTRY = 1200
+ROUNDING_BYTES_PER_LAYER = 4 << 20
+"""torch rounds each large tensor up to 2 MiB."""
+TOWER_KERNEL_BYTES = 64 << 20
+"""A tower loads more of torch's kernels. They take about this much of the GPU, and four times as much of the host."""
 
 BANDWIDTH_USED = 0.75
 """The best published engines reach 70 to 88% of a Jetson's bandwidth."""
@@ -103,6 +107,9 @@ def make_plan(target: Target, spec: ModelSpec, folder: Path) -> Plan:
         sizes = footprint(spec, config)
         # Loading buffers are freed, but allocators keep what they once had.
         overhead = budget.host_overhead + budget.gpu_overhead + sizes.loading
+        if config.device == "cuda":
+            overhead += min(ROUNDING_BYTES_PER_LAYER * spec.layers, sizes.weights // 128)
+            overhead += TOWER_KERNEL_BYTES * bool(spec.vision) * (1 + 4 * budget.unified)
         if budget.unified and not settings.skip_tokenizer_init:
             overhead += spec.vocab_size * TOKENIZER_BYTES_PER_ENTRY
         spare = budget.limit - overhead - sizes.weights - sizes.activations - sizes.vision - sizes.graphs

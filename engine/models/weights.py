@@ -209,6 +209,9 @@ def load_weights(spec: ModelSpec, config: EngineConfig, loader: Callable[..., Lo
     checkpoint = Checkpoint(config.model_path) if config.load_format == "auto" else None
     load, width = loader(checkpoint, config, spec.scheme), spec.hidden_size
     embedding = load.matrix({"model.embed_tokens": spec.vocab_size}, width, delicate=True)
+    if not checkpoint and spec.mixture and spec.mixture.fan < spec.mixture.experts:
+        # Random layers drown a small embedding, and every token would then take the same few experts.
+        (embedding.scales if isinstance(embedding, Packed) else embedding).mul_(1024)
     weights = Weights(
         embedding,
         [load_layer(load, spec, index) for index in range(spec.layers)],

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from engine.config import EngineConfig
 from engine.errors import OutpostError
@@ -24,7 +25,9 @@ def use_device(config: EngineConfig) -> Iterator[None]:
     torch.cuda.synchronize()  # creates the context, and makes it this thread's
     confinement = config.sm_count and _confine(config.sm_count)
     stream = confinement.Stream() if confinement else torch.cuda.Stream()
-    with torch.inference_mode(), torch.cuda.stream(stream):
+    # cuDNN's attention builds a plan for every new length, and in decoding each step has one.
+    attention = sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+    with torch.inference_mode(), torch.cuda.stream(stream), attention:
         yield
         stream.synchronize()
 

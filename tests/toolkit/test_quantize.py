@@ -5,6 +5,7 @@ import pytest
 import transformers
 
 import toolkit
+from tests.checkpoints import write_checkpoint
 from tests.quantized import declare
 from tests.toolkit.helpers import SHAPES, refusal, report, run
 from tests.vision import Tiny, ask, picture
@@ -58,6 +59,13 @@ def test_transformers_sees_pictures_as_we_do_in_the_result(tmp_path, text, famil
     prompt, image = f"Look: {tiny.image} What is it?", picture(112, 84)
     with tiny.start() as engine:
         tiny.assert_matches(ask(engine, prompt, [image]), tiny.inputs(prompt, [image]))
+
+
+def test_experts_and_gemma_are_refused_before_any_work(tmp_path):
+    write_checkpoint(tmp_path / "gemma", "gemma3_text")
+    write_checkpoint(tmp_path / "experts", "qwen3_moe", num_experts=8, moe_intermediate_size=64)
+    for name in ("gemma", "experts"):
+        assert "cannot be calibrated" in refusal("quantize", tmp_path / name, "--output", tmp_path / "out", *CPU)
 
 
 def test_an_occupied_output_is_left_alone(source, tmp_path, text):

@@ -82,7 +82,7 @@ def _declined(spec: ModelSpec) -> dict[str, str]:
         declined["varlen_attention"] = (
             f"the kernel takes heads of a multiple of 8 channels, up to {VARLEN_HEAD_DIMS[-1]}."
         )
-    if spec.hidden_size % 8 or spec.intermediate_size % 8:
+    if spec.hidden_size % 8 or (spec.layers and spec.intermediate_size % 8):
         declined["embed"] = declined["linear"] = declined["add_norm"] = (
             "the kernels take widths that are multiples of 8."
         )

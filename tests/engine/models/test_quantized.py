@@ -81,7 +81,7 @@ def assert_close_to(model, weights):
         attention, mlp = theirs.self_attn, theirs.mlp
         qkv = torch.cat([attention.q_proj.weight, attention.k_proj.weight, attention.v_proj.weight])
         gate_up = torch.stack([mlp.gate_proj.weight, mlp.up_proj.weight], 1).flatten(0, 1)
-        for linear, expected in ((ours.qkv, qkv), (ours.gate_up, gate_up), (ours.down, mlp.down_proj.weight)):
+        for linear, expected in ((ours.qkv, qkv), (ours.mlp[0], gate_up), (ours.mlp[1], mlp.down_proj.weight)):
             found, order = linear.weight.unpack(), linear.weight.order
             assert (found - (expected if order is None else expected[:, order])).norm() < 0.008 * expected.norm()
 
@@ -90,7 +90,7 @@ def assert_close_to(model, weights):
 def test_integer_formats_load_exactly(tmp_path, caplog, name):
     write, packing = EXACT[name]
     model = written(tmp_path, write)
-    down = load(tmp_path).layers[0].down.weight
+    down = load(tmp_path).layers[0].mlp[1].weight
     assert (down.bits, down.group) == packing
     load(tmp_path, dtype="bfloat16", quantization="int4")
     with running(tmp_path) as core:
@@ -116,14 +116,14 @@ def test_what_packed_cannot_hold_becomes_int8(tmp_path, name):
 def test_fused_projections_in_different_orders_become_int8_with_a_warning(tmp_path, caplog):
     model = written(tmp_path, partial(write_gptq, desc_act=True, shared_order=False))
     weights = load_weights(read_spec(tmp_path), EngineConfig(str(tmp_path)))
-    assert (weights.layers[0].qkv.weight.bits, weights.layers[0].down.weight.bits) == (8, 4)
+    assert (weights.layers[0].qkv.weight.bits, weights.layers[0].mlp[1].weight.bits) == (8, 4)
     assert "beyond the plan" in caplog.text
     assert_close_to(model, weights)
 
 
 def test_a_width_that_cannot_be_packed_is_expanded(tmp_path):
     model = written(tmp_path, write_awq, intermediate_size=96)
-    torch.testing.assert_close(load(tmp_path).layers[1].down.weight, model.model.layers[1].mlp.down_proj.weight)
+    torch.testing.assert_close(load(tmp_path).layers[1].mlp[1].weight, model.model.layers[1].mlp.down_proj.weight)
 
 
 @pytest.mark.parametrize("quantization", ["int8", "int4"])
@@ -133,13 +133,13 @@ def test_quantization_takes_what_was_left_in_16_bits_to_8(tmp_path, quantization
     weights = load(tmp_path, quantization=quantization)
     assert weights.head.weight is weights.embedding
     layer = weights.layers[0]
-    assert (weights.embedding.bits, layer.output.weight.bits, layer.down.weight.bits) == (8, 8, 4)
+    assert (weights.embedding.bits, layer.output.weight.bits, layer.mlp[1].weight.bits) == (8, 8, 4)
 
 
 def test_dummy_weights_take_the_stored_format(tmp_path):
     written(tmp_path, partial(write_awq, group_size=64))
     (tmp_path / "model.safetensors").unlink()
-    down = load(tmp_path, load_format="dummy").layers[0].down.weight
+    down = load(tmp_path, load_format="dummy").layers[0].mlp[1].weight
     assert (down.bits, down.group) == (4, 64)
 
 

@@ -57,9 +57,9 @@ def test_int4_evens_out_columns_without_changing_what_they_compute(tmp_path):
         load_weights(read_spec(tmp_path), EngineConfig(str(tmp_path), quantization=quantization)).layers[0]
         for quantization in ("none", "int4")
     )
-    expected = exact.gate_up.weight * exact.mlp_norm.weight
-    plain = packed(*round_to_nearest(exact.gate_up.weight, 4, 32, torch.float32), 4).unpack() * exact.mlp_norm.weight
-    assert (loaded.gate_up.weight.unpack() * loaded.mlp_norm.weight - expected).norm() < 0.5 * (plain - expected).norm()
+    expected = exact.mlp[0].weight * exact.mlp_norm.weight
+    plain = packed(*round_to_nearest(exact.mlp[0].weight, 4, 32, torch.float32), 4).unpack() * exact.mlp_norm.weight
+    assert (loaded.mlp[0].weight.unpack() * loaded.mlp_norm.weight - expected).norm() < 0.5 * (plain - expected).norm()
 
 
 @pytest.mark.parametrize(("quantization", "bits", "group", "tied"), [("int4", 4, 32, True), ("int8", 8, 64, False)])

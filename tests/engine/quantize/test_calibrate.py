@@ -11,7 +11,7 @@ import transformers
 from engine import footprint
 from engine.config import EngineConfig
 from engine.errors import OutpostError
-from engine.models.spec import FAMILIES, read_spec
+from engine.models.spec import read_spec
 from engine.ops.packed import round_to_nearest
 from engine.quantize import calibrate, output
 from engine.quantize.gptq import expand, gptq
@@ -52,7 +52,7 @@ def test_with_no_inputs_it_rounds():
     assert (expand(*found) - weight).norm() <= (expand(*rounded) - weight).norm()
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
 def test_the_reported_quality_is_that_of_the_served_model(tmp_path, monkeypatch, family):
     monkeypatch.setattr(footprint, "SLAB_ELEMENTS", 1)
     model = write_checkpoint(tmp_path / "source", family, tie_word_embeddings=family == "llama", sliding_window=21)

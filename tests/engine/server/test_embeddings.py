@@ -69,4 +69,5 @@ def test_the_plan_knows_the_weights_in_8_bits(clip, caplog):
     with Engine(EngineConfig(clip[0], context_length=77, quantization="int8")) as engine, running(engine) as served:
         assert engine.core.weights_bytes == footprint(engine.core.spec, engine.config).weights
         assert_all_match(served, clip[1], 0.02)
-    assert not caplog.records  # every tensor was used, or knowingly skipped
+    # Every tensor was used, or knowingly skipped.
+    assert not [record for record in caplog.records if record.levelname != "INFO"]
