@@ -15,7 +15,7 @@ struct Sequence {
 };
 
 // Defines the kernels `name_float16` and `name_bfloat16`, which run the given call with T as their type.
-#define TYPED_KERNELS(name, threads, Args, ...)                    \
+#define TYPED_KERNELS(name, threads, Args, ...)                         \
   KERNEL(name##_float16, threads, Args, using T = float16; __VA_ARGS__) \
   KERNEL(name##_bfloat16, threads, Args, using T = bfloat16; __VA_ARGS__)
 

@@ -52,7 +52,8 @@ INLINE void decode_attention(const AttentionArgs& a) {
     if (part == 0) wait_for_previous();
     return;
   }
-  const int first_page = begin / PAGE + part * share + warp_id(), end_page = min(first_page - warp_id() + share, all_end);
+  const int first_page = begin / PAGE + part * share + warp_id(),
+            end_page = min(first_page - warp_id() + share, all_end);
 
   float* rotation = reinterpret_cast<float*>(shared_memory());
   u16* norms = reinterpret_cast<u16*>(rotation + D);  // the queries', then the key's
@@ -94,7 +95,8 @@ INLINE void decode_attention(const AttentionArgs& a) {
   Softmax<T, D> softmax;  // rows past the group hold whatever they hold, and are never read
   softmax.begin[0] = softmax.begin[1] = begin, softmax.end[0] = softmax.end[1] = length;
 #pragma unroll
-  for (int d = 0; d < D / 16; d++) load_matrices(softmax.query[d], heads + (lane & 15) * PITCH<D> + (lane >> 4) * 8 + 16 * d);
+  for (int d = 0; d < D / 16; d++)
+    load_matrices(softmax.query[d], heads + (lane & 15) * PITCH<D> + (lane >> 4) * 8 + 16 * d);
   for (int index = first_page, stage = 0; index < end_page; index += warps, stage ^= 1) {
     const int coming = page_at(index + 2 * warps);
     u16* keys = tiles + 2 * stage * TILE_SIZE;

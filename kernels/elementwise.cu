@@ -54,7 +54,9 @@ INLINE void gate(const GateArgs& a) {
   if (column >= a.columns) return;
   const u32* from = a.pairs + u64(blockIdx.x) * a.columns + column;
   const Vec pairs[2] = {as<Vec>(from), as<Vec>(from + 4)};
-  const auto at = [&](int i) { return gated(T::low(pairs[i / 4].word[i % 4]), T::high(pairs[i / 4].word[i % 4]), a.gelu); };
+  const auto at = [&](int i) {
+    return gated(T::low(pairs[i / 4].word[i % 4]), T::high(pairs[i / 4].word[i % 4]), a.gelu);
+  };
   Vec out;
 #pragma unroll
   for (int i = 0; i < 4; i++) out.word[i] = T::pack(at(2 * i), at(2 * i + 1));

@@ -76,7 +76,7 @@ INLINE void route_tokens(const RouteArgs& a) {
 }
 KERNEL(route, MOST_EXPERTS, RouteArgs, route_tokens)
 
-#define EXPERT_KERNELS(bits)                                                  \
+#define EXPERT_KERNELS(bits)                                                   \
   TYPED_KERNELS(experts_##bits##_8, 512, LinearArgs, linear<T, bits, 1, true>) \
   TYPED_KERNELS(experts_##bits##_32, 512, LinearArgs, linear<T, bits, 4, true>)
 EXPERT_KERNELS(4)
@@ -103,8 +103,10 @@ INLINE void combine(const CombineArgs& a) {
   const auto add = [&](u32 values, float weight) { low += weight * T::low(values), high += weight * T::high(values); };
   add(a.out[token * a.pairs + pair], 1);
 #pragma unroll 8
-  for (int rank = 0; rank < a.fan; rank++) add(a.results[(token * a.fan + rank) * a.pairs + pair], a.weights[token * a.fan + rank]);
-  if (a.shared) add(a.shared[token * a.pairs + pair], 1 / (1 + fast_exp2(-LOG2_E * a.logits[(token + 1) * a.stride - 1])));
+  for (int rank = 0; rank < a.fan; rank++)
+    add(a.results[(token * a.fan + rank) * a.pairs + pair], a.weights[token * a.fan + rank]);
+  if (a.shared)
+    add(a.shared[token * a.pairs + pair], 1 / (1 + fast_exp2(-LOG2_E * a.logits[(token + 1) * a.stride - 1])));
   a.out[token * a.pairs + pair] = T::pack(low, high);
 }
 TYPED_KERNELS(combine, 256, CombineArgs, combine<T>)

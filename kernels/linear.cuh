@@ -58,7 +58,8 @@ struct Cursor {
 template <class T, class Source>
 INLINE void stage(const LinearArgs& a, Source source, int tokens, int columns, u16* to, int pitch, const u16* norm,
                   float* squares) {
-  const int sharing = 1 << a.stage_shift, first_token = warp_id() >> a.stage_shift, token_step = warp_count() >> a.stage_shift;
+  const int sharing = 1 << a.stage_shift, first_token = warp_id() >> a.stage_shift,
+            token_step = warp_count() >> a.stage_shift;
   const int first = 8 * (threadIdx.x & (32 * sharing - 1)), step = 256 * sharing;
 #pragma unroll 1
   for (int token = first_token; token < tokens; token += token_step) {
@@ -101,7 +102,8 @@ INLINE void prefetch_tiles(const LinearArgs& a, int tile) {
     if (BITS < 16 && part == 0) {
       const u64 groups = m.columns >> m.group_shift;
       prefetch_to_l2(m.scales + tile * groups * 32, groups * 32);
-      if (groups % 2 == 0) prefetch_to_l2(m.zeros + tile * groups * 2 * BITS, groups * 2 * BITS);  // whole 16 bytes only
+      if (groups % 2 == 0)
+        prefetch_to_l2(m.zeros + tile * groups * 2 * BITS, groups * 2 * BITS);  // whole 16 bytes only
     }
     tile += gridDim.x * (warp_count() >> a.split_shift);
   }
@@ -141,8 +143,8 @@ INLINE void write_pair(const LinearArgs& a, u64 token, int row, float even, floa
 // OCTETS is the tokens of one block, in eights. Grid: shares of the tiles, then runs of tokens or groups.
 template <class T, int BITS, int OCTETS, bool EXPERTS = false>
 INLINE void linear(const LinearArgs& a) {
-  constexpr int HALF = BITS == 4 ? 4 : 2;  // units in half a chunk; a chunk and the sums must fit 128 registers
-  constexpr int PAD = BITS == 16 ? 32 : 8;   // puts the 16-byte reads of two tokens into different banks
+  constexpr int HALF = BITS == 4 ? 4 : 2;   // units in half a chunk; a chunk and the sums must fit 128 registers
+  constexpr int PAD = BITS == 16 ? 32 : 8;  // puts the 16-byte reads of two tokens into different banks
   const Matrix& m = a.matrix;
   // The shuffle shows the compiler that a warp never diverges. On SM87, each __syncwarp would otherwise wait for loads.
   const int warp = __shfl_sync(WHOLE_WARP, warp_id(), 0);
@@ -157,9 +159,9 @@ INLINE void linear(const LinearArgs& a) {
   const int pitch = a.slab_units * UNIT + PAD;
   const bool leader = (warp & (split - 1)) == 0, one_slab = a.slab_units * UNIT >= m.columns;
 
-  float* partial = reinterpret_cast<float*>(shared_memory());                   // [warps, OCTETS, 32, 4]
+  float* partial = reinterpret_cast<float*>(shared_memory());                  // [warps, OCTETS, 32, 4]
   u16* input = reinterpret_cast<u16*>(partial + warp_count() * OCTETS * 128);  // [tokens, pitch]
-  u16* norm = input + tokens * pitch;                                           // [columns]
+  u16* norm = input + tokens * pitch;                                          // [columns]
 
   Cursor<2 * HALF> at{warp & (split - 1), int(blockIdx.x + (warp >> a.split_shift) * gridDim.x), 0};
   at.enter_slab(a);
@@ -168,13 +170,16 @@ INLINE void linear(const LinearArgs& a) {
     load_units(halves[half], m, group.expert, at.tile, at.unit + half * HALF, count - half * HALF);
   };
   u32 bias = 0;
-  const auto load_bias = [&] { load_constant<4>(bias, a.bias + at.tile * TILE + 2 * g, a.bias && at.tile * TILE + 2 * g < m.rows); };
+  const auto load_bias = [&] {
+    load_constant<4>(bias, a.bias + at.tile * TILE + 2 * g, a.bias && at.tile * TILE + 2 * g < m.rows);
+  };
   load(0, at.count(a));
   load(1, at.count(a));
   bool first_chunk = true;
   load_bias();
   if (a.norm)
-    for (int column = 8 * threadIdx.x; column < m.columns; column += 8 * blockDim.x) copy_async(norm + column, a.norm + column);
+    for (int column = 8 * threadIdx.x; column < m.columns; column += 8 * blockDim.x)
+      copy_async(norm + column, a.norm + column);
   if (!EXPERTS && lane_id() == 0) prefetch_tiles<BITS>(a, at.tile);
   wait_for_previous();
 
@@ -192,7 +197,9 @@ INLINE void linear(const LinearArgs& a) {
 
     do {
       if (!one_slab) __syncthreads();
-      const auto source = [&](int token) { return a.x + u64(out_row(token) / (EXPERTS ? a.fan : 1)) * m.columns + at.slab * UNIT; };
+      const auto source = [&](int token) {
+        return a.x + u64(out_row(token) / (EXPERTS ? a.fan : 1)) * m.columns + at.slab * UNIT;
+      };
       if (!one_slab || round == blockIdx.x)
         stage<T>(a, source, tokens, min(a.slab_units * UNIT, m.columns - at.slab * UNIT), input, pitch, norm, partial);
       for (bool more = true; more;) {
@@ -201,7 +208,8 @@ INLINE void linear(const LinearArgs& a) {
         const auto multiply_half = [&](int half) {
 #pragma unroll
           for (int i = 0; i < HALF; i++)
-            if (half * HALF + i < count) multiply<OCTETS>(sums, halves[half][i], x + (half * HALF + i) * UNIT, pitch, tokens);
+            if (half * HALF + i < count)
+              multiply<OCTETS>(sums, halves[half][i], x + (half * HALF + i) * UNIT, pitch, tokens);
         };
         if constexpr (BITS == 16) {
           more = at.advance(a);
@@ -235,7 +243,8 @@ INLINE void linear(const LinearArgs& a) {
 #pragma unroll
         for (int octet = 0; octet < OCTETS; octet++) {
           const float4 theirs = mine[32 * (other * OCTETS + octet)];
-          sums[octet][0] += theirs.x, sums[octet][1] += theirs.y, sums[octet][2] += theirs.z, sums[octet][3] += theirs.w;
+          sums[octet][0] += theirs.x, sums[octet][1] += theirs.y, sums[octet][2] += theirs.z,
+              sums[octet][3] += theirs.w;
         }
     }
 #pragma unroll

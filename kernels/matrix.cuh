@@ -56,11 +56,14 @@ struct Unit {
       }
       // In 8 bits that shift could be half a step, so the zero is subtracted first, exactly.
       const u32 codes = __byte_perm(word, 0, h ? 0x4341 : 0x4240);
-      return T::fma(T::fma(codes, LARGE, spread(T::fma(minus_zeros, LARGE, MINUS_ZERO), r)), spread(scales, r), MINUS_ZERO);
+      return T::fma(T::fma(codes, LARGE, spread(T::fma(minus_zeros, LARGE, MINUS_ZERO), r)), spread(scales, r),
+                    MINUS_ZERO);
     } else {
-      // float16 lacks the range for that. Set into the mantissa of 1024, a code is exact, and the zero cancels the 1024.
+      // float16 lacks the range for that. Set into the mantissa of 1024, a code is exact, and the zero cancels the
+      // 1024.
       const u32 minus_zero = spread(mask_and_flip(both_zeros, ZERO_MASK, 0xe400e400), r);
-      return T::fma(T::fma(mask_and_flip(word >> 8 * h, mask, 0x64006400), 0x3c003c00, minus_zero), spread(scales, r), MINUS_ZERO);
+      return T::fma(T::fma(mask_and_flip(word >> 8 * h, mask, 0x64006400), 0x3c003c00, minus_zero), spread(scales, r),
+                    MINUS_ZERO);
     }
   }
 };

@@ -16,22 +16,23 @@ struct alignas(16) Vec {
 };
 
 // A 16-bit type is a set of operations on pairs, each pair in one word with the first in the low half.
-#define PAIR_OPERATIONS(type)                                                                       \
-  static INLINE u32 pack(float low, float high) {                                                   \
-    u32 pair;                                                                                       \
-    asm("cvt.rn." type "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));                    \
-    return pair;                                                                                    \
-  }                                                                                                 \
-  static INLINE u32 fma(u32 a, u32 b, u32 c) {                                                      \
-    asm("fma.rn." type "x2 %0, %1, %2, %3;" : "=r"(a) : "r"(a), "r"(b), "r"(c));                    \
-    return a;                                                                                       \
-  }                                                                                                 \
-  /* c[16 x 8] += a[16 x 16] b[16 x 8], across the warp. */                                         \
-  static INLINE void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {                        \
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                              \
-        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                           \
-        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                            \
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));                            \
+#define PAIR_OPERATIONS(type)                                                    \
+  static INLINE u32 pack(float low, float high) {                                \
+    u32 pair;                                                                    \
+    asm("cvt.rn." type "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low)); \
+    return pair;                                                                 \
+  }                                                                              \
+  static INLINE u32 fma(u32 a, u32 b, u32 c) {                                   \
+    asm("fma.rn." type "x2 %0, %1, %2, %3;" : "=r"(a) : "r"(a), "r"(b), "r"(c)); \
+    return a;                                                                    \
+  }                                                                              \
+  /* c[16 x 8] += a[16 x 16] b[16 x 8], across the warp. */                      \
+  static INLINE void mma(float (&c)[4], const u32(&a)[4], u32 b0, u32 b1) {      \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                   \
+        ".f32 "                                                                  \
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"        \
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                         \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));         \
   }
 
 struct float16 {

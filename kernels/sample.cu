@@ -123,7 +123,8 @@ INLINE int apply_filters(const SampleArgs& a, const Draw& draw, const float* log
 
   int cutoff = DEEPEST;
   if (draw.top_k > 0)
-    cutoff = find_depth(a, logits, cutoff, bins, depth_of, [](int) { return 1u; }, [&](u32) { return u32(draw.top_k); });
+    cutoff =
+        find_depth(a, logits, cutoff, bins, depth_of, [](int) { return 1u; }, [&](u32) { return u32(draw.top_k); });
   if (draw.top_p < 1) {
     const float unit = 2147483648.f / mass;
     cutoff = find_depth(
@@ -145,7 +146,8 @@ INLINE int apply_filters(const SampleArgs& a, const Draw& draw, const float* log
 // Grid: parts, rows. Shared memory holds a word for each token of a part, and at least BINS words.
 INLINE void sample_rows(const SampleArgs& a) {
   const Draw draw = a.draws[blockIdx.y];
-  const int share = ceil_div(a.vocabulary, gridDim.x), begin = blockIdx.x * share, end = min(begin + share, a.vocabulary);
+  const int share = ceil_div(a.vocabulary, gridDim.x), begin = blockIdx.x * share,
+            end = min(begin + share, a.vocabulary);
   float* logits = a.logits + u64(blockIdx.y) * a.vocabulary;
   u32* shared = reinterpret_cast<u32*>(shared_memory());
   wait_for_previous();

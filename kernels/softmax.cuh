@@ -63,7 +63,8 @@ struct Softmax {
       for (int d = 0; d < D / 8; d++) out[d][2 * r] *= fade, out[d][2 * r + 1] *= fade;
 #pragma unroll
       for (int n = 0; n < KEYS / 8; n++) {
-        const float even = fast_exp2(scores[n][2 * r] * scale - best), odd = fast_exp2(scores[n][2 * r + 1] * scale - best);
+        const float even = fast_exp2(scores[n][2 * r] * scale - best),
+                    odd = fast_exp2(scores[n][2 * r + 1] * scale - best);
         sum[r] += even + odd;
         weights[n / 2][n % 2 * 2 + r] = T::pack(even, odd);
       }

@@ -22,11 +22,13 @@ INLINE void varlen_attention(const VarlenArgs& a) {
   if (first_row >= end) return;
   const auto locate = [&](int row) {
     const u64 token = first_row + row;
-    return QueryRow{token < end ? a.q + token * a.q_stride + head : nullptr, a.out + token * a.out_stride + head, begin, end};
+    return QueryRow{token < end ? a.q + token * a.q_stride + head : nullptr, a.out + token * a.out_stride + head, begin,
+                    end};
   };
   attend_block<T, D>(begin, end, a.head_dim, a.scale, locate, [&](u16* tile, int key, bool are_values) {
     const int stride = are_values ? a.v_stride : a.k_stride;
-    fetch_rows<D>(tile, (are_values ? a.v : a.k) + u64(min(key, end - 1)) * stride + head, stride, end - key, a.head_dim);
+    fetch_rows<D>(tile, (are_values ? a.v : a.k) + u64(min(key, end - 1)) * stride + head, stride, end - key,
+                  a.head_dim);
   });
 }
 TYPED_KERNELS(varlen_attention_64, 256, VarlenArgs, varlen_attention<T, 64>)

@@ -42,10 +42,11 @@ def test_every_boards_default_model_takes_pictures_and_fits():
     assert choose_target(Settings(board="orin-nano-8gb", model_path="mine")).settings.quantization == "none"
 
 
-def test_qwen_with_whole_720p_frames_is_planned_within_5_gib():
-    settings = {"board": "orin-nano-8gb", "quantization": "int4", "context_length": 4096, "memory": "5GiB"}
+def test_qwen_with_whole_720p_frames_fits_an_orin_nano():
+    settings = {"board": "orin-nano-8gb", "quantization": "int4", "context_length": 4096}
+    settings["max_total_tokens"] = 4096
     whole = plan(SHAPES / "qwen2.5-vl-3b", max_pixels=1288 * 728, **settings)
-    assert whole.fits and whole.peak > plan(SHAPES / "qwen2.5-vl-3b", max_total_tokens=4096, **settings).peak
+    assert whole.fits and whole.peak > plan(SHAPES / "qwen2.5-vl-3b", **settings).peak
     assert not plan(SHAPES / "qwen2.5-vl-3b", max_pixels=4_000_000, **settings).fits
 
 

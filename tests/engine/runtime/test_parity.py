@@ -7,6 +7,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from engine.footprint import footprint
 from tests.checkpoints import logprobs_after_each, write_checkpoint
 from tests.engine.runtime.driving import Job, assert_matches, prompts, run, running
 from tests.towers import as_internlm2
@@ -92,3 +93,20 @@ def test_chunked_and_preempted(checkpoint):
         assert_matches(model, job)
         expected = logprobs_after_each(model, job.prompt)[range(2, len(job.prompt) - 1), job.prompt[3:]]
         assert [entry.logprob for entry in job.request.prompt_logprobs] == pytest.approx(expected.tolist(), abs=2e-4)
+
+
+def test_window_layers_need_pages_for_the_window_alone(tmp_path):
+    model = write_checkpoint(tmp_path, "gemma3_text", **GEMMA3)
+    (prompt,) = prompts(200)
+    with running(tmp_path, max_running_requests=1, chunked_prefill_size=16, speculative_num_draft_tokens=3) as core:
+        (first,) = run(core, Job(prompt))
+        (onward,) = run(core, Job(prompt + first.tokens))
+        (earlier,) = run(core, Job(prompt[:70]))
+        windowed, full = core.call(lambda runner: [layer.keys for layer in runner.decoder.attention])
+        sizes = footprint(core.spec, core.config)
+    assert len(windowed) == 6 and sizes.window_kv == 2 * windowed.nbytes
+    assert (sizes.kv_per_token - 4) * core.config.max_total_tokens == 2 * full.nbytes
+    # The window before token 64 is long gone, so that prefix is of no use.
+    assert (onward.request.cached_tokens, earlier.request.cached_tokens) == (208, 0)
+    for job in (first, onward, earlier):
+        assert_matches(model, job)
