@@ -46,7 +46,7 @@ boards:
     bandwidth_gbps: 51
     default_model_quantization: int8
     settings:
-      model_path: HuggingFaceTB/SmolVLM-256M-Instruct
+      model_path: HuggingFaceTB/SmolLM2-135M-Instruct
       max_running_requests: 4
       chunked_prefill_size: 256
       max_pixels: 400000

@@ -158,11 +158,22 @@ def _load(path: Path, children: tuple[Path, ...]) -> tuple[dict[str, Any], Recip
             raise UsageError(f"{path}: 'extends': {error.cause}", error.fix) from None
         values = _load(parent_path, (*children, path.resolve()))[0]
     values.pop("match", None)
+    if path.parent != data_root() / "recipes" and isinstance(settings := own.get("settings"), dict):
+        _yield_to(settings, values.get("boards", {}))
     values = _merge(values, {"name": path.stem} | own)
     recipe = validate(Recipe, values, str(path))
     if recipe.device == "cuda" and recipe.cuda is None:
         raise UsageError(f"{path}: 'cuda' is missing.", "Name the CUDA release to build with, such as 12.6.")
     return values, recipe
+
+
+def _yield_to(settings: dict[str, Any], inherited_boards: dict[str, Any]) -> None:
+    """What a user's own file sets must not lose to a board that it merely inherits."""
+    for board in inherited_boards.values():
+        for name in settings:
+            board.get("settings", {}).pop(name, None)
+        if "model_path" in settings:
+            board.pop("default_model_quantization", None)
 
 
 def _merge(base: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
@@ -183,7 +194,9 @@ def _read(path: Path) -> dict[str, Any]:
     try:
         content = yaml.load(path.read_bytes(), _Loader)
     except (OSError, yaml.YAMLError) as error:
-        raise UsageError(f"Cannot read the recipe {path}: {error}", "Correct the path or the file.") from error
+        raise UsageError(
+            f"Cannot read the recipe {path}: {error}", "Correct the path or the file; indent with spaces."
+        ) from error
     if not isinstance(content, dict):
         raise UsageError(f"{path} does not hold a mapping of keys.", "Start it with a line such as `extends: orin`.")
     if str(content.get("format", FORMAT)) != str(FORMAT):

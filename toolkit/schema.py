@@ -23,6 +23,8 @@ def _parse_size(value: object) -> int:
     # ByteSize reads "1,5GiB" as one byte.
     if size < 0 or (isinstance(value, str) and not re.fullmatch(r"\s*[\d.]+\s*[A-Za-z]*\s*", value)):
         raise ValueError("Give a size such as 5GiB or 800MB")
+    if 0 < size < MIB and str(value).strip().isdecimal():  # whoever writes 3000 does not mean bytes
+        raise ValueError("Give a size with its unit, such as 5GiB")
     return size
 
 

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, model_validator
 
 from engine.frontend.schema import (
     MAX_BATCH,
@@ -115,6 +115,12 @@ class ChatMessage(Body):
     reasoning_content: str | None = None
     tool_calls: list[PastCall] | None = Field(None, max_length=MAX_TOOLS)
     tool_call_id: Name | None = None
+
+    @model_validator(mode="after")
+    def _has_content(self) -> "ChatMessage":
+        if self.role != "assistant" and "content" not in self.model_fields_set:
+            raise ValueError(f"A {self.role} message needs `content`")
+        return self
 
 
 class Function(Body):

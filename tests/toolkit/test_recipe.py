@@ -59,6 +59,7 @@ def test_takes_files_as_people_write_them(recipe_file, encoding):
         ("extends: orin\nmemory: {fraction: lots}", ["'memory.fraction'", "'lots'", "number"]),
         ("extends: orin\nmemory: {fraction: true}", ["'memory.fraction'"]),
         ("extends: orin\nmemory: {reserve: '1,5GiB'}", ["'memory.reserve'", "5GiB"]),
+        ("extends: orin\nmemory: {reserve: 3000}", ["'memory.reserve'", "unit"]),
         ("extends: orin\nmemory: 5GiB", ["'memory'", "mapping"]),
         ("extends: orin\narchitectures: 87", ["'architectures'", "list"]),
         ("extends: orin\narchitectures: [72]", ["architectures", "from 80 up"]),
@@ -84,3 +85,12 @@ def test_a_fault_gets_its_file_key_and_fix(recipe_file, text, words):
 def test_an_unknown_name_gets_the_nearest():
     assert "'orin-jp7'" in refusal("recipes", "orin_jp7", status=2)
     assert "absent.yaml" in report("recipes", "absent.yaml", status=2)["error"]["message"]
+
+
+def test_a_users_settings_win_over_inherited_boards_and_a_key_is_not_shown(tmp_path):
+    path = tmp_path / "rover.yaml"
+    path.write_text("extends: orin\nsettings: {model_path: mine, max_pixels: 200000, api_key: hunter2}")
+    for board in ("orin-nano-4gb", "orin-nano-8gb"):
+        settings = report("serve", "--dry-run", "--recipe", path, "--board", board)["settings"]
+        assert (settings["model_path"], settings["max_pixels"], settings["quantization"]) == ("mine", 200000, "none")
+    assert "hunter2" not in str(report("recipes", path))

@@ -29,4 +29,6 @@ def recipes(
 def _resolved(recipe: Recipe) -> dict[str, Any]:
     """A complete recipe file, which therefore extends nothing."""
     content = recipe.model_dump(mode="json", exclude_unset=True, exclude={"extends"})
+    for holder in (content, *content.get("boards", {}).values()):
+        holder.get("settings", {}).pop("api_key", None)
     return dict(sorted(content.items(), key=lambda item: item[0] in ("settings", "boards")))

@@ -16,8 +16,8 @@ from engine.ops import select
 from engine.ops.reference import ReferenceOps
 from engine.selfcheck import MODEL
 from engine.selfcheck.picture import check_picture
-from tests.conftest import model_folder
-from tests.vision import SMOLVLM, picture
+from tests.conftest import SMOLLM, model_folder
+from tests.vision import picture
 from toolkit.bench import pictures
 from toolkit.cli.app import app
 from toolkit.plan import make_plan
@@ -32,8 +32,8 @@ def plan(folder, **settings):
     return make_plan(choose_target(Settings(**settings)), read_spec(folder), folder)
 
 
-def test_every_boards_default_model_takes_pictures_and_fits():
-    folders = {"Qwen/Qwen3-VL-2B-Instruct": SHAPES / "qwen3-vl-2b", SMOLVLM: Path(model_folder(SMOLVLM))}
+def test_every_boards_default_model_fits():
+    folders = {"Qwen/Qwen3-VL-2B-Instruct": SHAPES / "qwen3-vl-2b", SMOLLM: Path(model_folder(SMOLLM))}
     for recipe in builtin_recipes():
         for board in recipe.boards:
             model = choose_target(Settings(recipe=recipe.name, board=board)).settings.model_path

@@ -58,6 +58,7 @@ def still_serves(server):
         ("/v1/completions", {"logprobs": 20, "n": 64, "max_tokens": 2000}, "max_tokens"),
         (CHAT, {"guided_json": {"type": "object"}}, "guided_json"),
         (CHAT, {"messages": []}, "messages"),
+        (CHAT, {"messages": [{"role": "user", "contents": "Hi"}]}, "messages.0"),
         (CHAT, {"messages": [{"role": "king"}]}, "messages.0.role"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "text"}]}]}, "messages.0.content.0.text"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "file"}]}]}, "messages.0.content.0.type"),
