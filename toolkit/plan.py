@@ -119,14 +119,15 @@ def make_plan(target: Target, spec: ModelSpec, folder: Path) -> Plan:
             spare = min(spare, int(fraction * free) - sizes.weights)
         return config, sizes, overhead, max(spare - sizes.window_kv, 0) // sizes.kv_per_token
 
+    kv_per_token = with_pool(least)[1].kv_per_token
     # Activations grow with the context, and the context with the pool, so search for the largest pool that fits.
-    low, high = 0, budget.limit // with_pool(least)[1].kv_per_token // PAGE_SIZE
+    low, high = 0, budget.limit // kv_per_token // PAGE_SIZE
     while low < high:
         pages = (low + high + 1) // 2
         low, high = (pages, high) if with_pool(pages * PAGE_SIZE)[3] >= pages * PAGE_SIZE else (low, pages - 1)
     room = low * PAGE_SIZE
 
-    tokens = max(min(room, _wanted_tokens(target, context, with_pool(least)[1].kv_per_token)), least)
+    tokens = max(min(room, _wanted_tokens(target, context, kv_per_token)), least)
     config, sizes, overhead, _ = with_pool(tokens)
     fits, notes = room >= least, []
     if fits and settings.max_total_tokens and tokens < _whole_pages(settings.max_total_tokens):
