@@ -1,8 +1,8 @@
 """Carries one request's outputs from the engine thread to its reader, as text.
 
-Both threads share the GIL, so the engine thread does the least it can: it queues an output and seldom wakes the reader,
-who takes all that has gathered. Only stop strings are sought on the engine thread, so that a request ends on time
-however slow its reader is.
+Both threads share the GIL, so the engine thread does the least it can: it gathers outputs and seldom wakes the reader,
+who takes all that has been handed over. Only stop strings are sought on the engine thread, so that a request ends on
+time however slow its reader is.
 """
 
 import time
@@ -26,6 +26,12 @@ class Delta:
     text: str = ""
     logprobs: list[TokenLogprob] = field(default_factory=list)
     finish: Finish | None = None
+
+    def extend(self, more: "Delta | Output", text: str) -> None:
+        self.tokens += more.tokens
+        self.logprobs += more.logprobs or ()
+        self.text += text
+        self.finish = self.finish or more.finish
 
 
 def _ignore(_: object) -> None:
@@ -54,7 +60,9 @@ class Reply:
         sampling = query.sampling
         self._detokenizer = Detokenizer(tokenizer, tokens, sampling.skip_special_tokens) if tokenizer else None
         self._stops = Scanner(sampling.stop_strings) if sampling.stop_strings else None
-        self._unread: deque[tuple[Output, str]] = deque()
+        # Not an object for each token: a large batch would hold enough to set off full garbage collections.
+        self._gathered = Delta()
+        self._unread: deque[Delta] = deque()
         self._wake_at = 0.0 if query.stream else float("inf")
         self._wake_count = 1
 
@@ -75,8 +83,11 @@ class Reply:
         if output.finish:
             self.ended_at = now
             self.on_end(self, output.finish)
-        self._unread.append((output, text))
+        gathered = self._gathered
+        gathered.extend(output, text)
         if output.finish or (now >= self._wake_at and self.delivered >= self._wake_count):
+            self._gathered = Delta()
+            self._unread.append(gathered)
             self._wake_at = now + MIN_WAKE_SECONDS
             self._wake_count = self.delivered + self.query.sampling.stream_interval
             self.wake(self)
@@ -85,22 +96,16 @@ class Reply:
             self.wake = self.request.deliver = _ignore
 
     def read(self) -> Delta | None:
-        """All that was delivered since the last call."""
+        """All that was handed over since the last call."""
         if not self._unread:
             return None
         delta = Delta()
         for _ in range(len(self._unread)):
-            output, text = self._unread.popleft()
-            delta.tokens += output.tokens
-            delta.logprobs += output.logprobs or ()
-            delta.text += text
-            delta.finish = output.finish
+            part = self._unread.popleft()
+            delta.extend(part, part.text)
         if not self._stops:
             delta.text = self._text(delta.tokens, delta.finish)
-        self.total.tokens += delta.tokens
-        self.total.logprobs += delta.logprobs
-        self.total.text += delta.text
-        self.total.finish = delta.finish
+        self.total.extend(delta, delta.text)
         return delta
 
     def _text(self, tokens: list[int], finish: Finish | None) -> str:

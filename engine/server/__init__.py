@@ -1,5 +1,6 @@
 """The HTTP server."""
 
+import gc
 import socket
 from typing import TYPE_CHECKING
 
@@ -16,4 +17,6 @@ def serve(engine: "Engine", config: ServerConfig, listener: socket.socket | None
     from engine.server.run import Server  # FastAPI loads only here, so that the command starts quickly.
 
     with listener or bind(config) as bound:
+        gc.collect()
+        gc.freeze()  # Or each full collection would walk all that torch has imported, and stall every stream.
         Server(engine, config).serve_on(bound)
