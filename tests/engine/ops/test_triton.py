@@ -1,0 +1,63 @@
+"""The Triton kernels with no GPU: run by the interpreter, and compiled for GPUs that are not here."""
+
+from importlib.util import find_spec
+from types import SimpleNamespace
+
+import pytest
+
+from tests.engine.ops import triton_hosts as hosts
+from tests.engine.ops.triton_cases import TritonCases
+
+pytestmark = pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
+
+SHARED_KIB = {87: 163, 89: 99, 100: 227}
+"""The most that one block may have."""
+
+
+@pytest.fixture(scope="module")
+def interpreter():
+    with hosts.child(hosts.interpret) as child:
+        yield lambda *call: child.submit(*call).result()
+
+
+@pytest.fixture(scope="module")
+def compiler(tmp_path_factory):
+    with hosts.child(hosts.compile_only, tmp_path_factory.mktemp("triton")) as child:
+        yield lambda *arguments: child.submit(hosts.compile_for, *arguments).result()
+
+
+@pytest.fixture(params=[("bfloat16", 3), ("float16", 0)], ids=["bfloat16-split", "float16-whole"])
+def compare(request, interpreter):
+    def op(name):
+        return lambda *arguments: interpreter(hosts.compare, *request.param, [(name, *arguments)])
+
+    return SimpleNamespace(attention=op("attention"), varlen_attention=op("varlen_attention"))
+
+
+class TestInterpreted(TritonCases):
+    pass
+
+
+def test_decodes_are_split_no_further_than_the_workspace_holds(interpreter):
+    assert interpreter(hosts.floats_written, 3 * 4 * 65 + 100) == 3 * 4 * 65
+
+
+@pytest.mark.parametrize("architecture", SHARED_KIB)
+def test_the_largest_tiles_fit_shared_memory(compiler, architecture):
+    mixed = [(1, 40), (5, 9)]
+    calls = [("attention", mixed, 4, 2, size, None, "norm") for size in (128, 256)]
+    calls += [("varlen_attention", [9], 2, size) for size in (128, 256)]
+    calls.append(("attention", mixed, 4, 2, 128, None, "int8"))
+    kernels = compiler(architecture, "bfloat16", calls)
+    assert {kernel.name for kernel in kernels} == {"rotate_and_write", "attend", "merge", "attend_runs"}
+    assert all(kernel.target.startswith(f"sm_{architecture}") for kernel in kernels)
+    assert 32 << 10 < max(kernel.shared for kernel in kernels) <= SHARED_KIB[architecture] << 10
+
+
+def test_no_batch_size_length_or_window_compiles_a_kernel_again(compiler):
+    batches = [[(1, 1)], [(1, 16)] * 16, [(1, 9)] * 3 + [(16, 32)], [(2, 2)], [(1, 5), (300, 301), (7, 7)]]
+    windows = [None, 1, 16, 37, None]
+    calls = [("attention", each, 4, 2, 128, window, "norm") for each, window in zip(batches, windows, strict=True)]
+    calls += [("varlen_attention", lengths, 2, 128) for lengths in ([1], [16] * 16, [300, 3])]
+    names = sorted(kernel.name for kernel in compiler(87, "bfloat16", calls))
+    assert names == ["attend", "attend", "attend_runs", "merge", "rotate_and_write"]
