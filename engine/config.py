@@ -25,6 +25,8 @@ class EngineConfig:
     """`auto` is `dtype`."""
     backends: tuple[str, ...] = ("reference",)
     """In order of preference."""
+    attention_backend: str = "auto"
+    """The back end of the `attention` op, be it among `backends` or not. `auto` leaves the op to those."""
     kernel_pack: str | None = None
     sm_count: int | None = None
     """Confines the engine to this many multiprocessors, so that a large GPU stands in for a small one."""

@@ -20,7 +20,7 @@ memory:
   reserve: 512MiB
   host_overhead: 1200MiB
   gpu_overhead: 600MiB
-backends: [cuda, reference]
+backends: [cuda, triton, reference]
 required_backends: [cuda]
 settings:
   model_path: Qwen/Qwen3-VL-2B-Instruct

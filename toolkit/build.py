@@ -85,7 +85,7 @@ def find_pack(target: Target) -> Pack | None:
     named = target.settings.kernel_pack
     if named:
         folder = Path(named).expanduser().absolute()
-    elif "cuda" not in target.recipe.backends or not (folder := _cached(wanted_pack(target))).exists():
+    elif not target.uses_pack or not (folder := _cached(wanted_pack(target))).exists():
         return None
     pack = Pack.open(folder)
     gpu, driver = target.machine.gpu, target.machine.driver.cuda
@@ -104,7 +104,7 @@ def find_pack(target: Target) -> Pack | None:
 
 def ensure_pack(target: Target) -> Pack | None:
     """A pack that fits, built if need be, for a recipe that uses one. A pack that the user names is never replaced."""
-    if target.settings.kernel_pack or "cuda" not in target.recipe.backends:
+    if target.settings.kernel_pack or not target.uses_pack:
         return find_pack(target)
     spec = wanted_pack(target)
     if spec != pack_spec(target):

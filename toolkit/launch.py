@@ -6,8 +6,10 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from engine.config import EngineConfig
+from engine.errors import OutpostError
 from engine.models.hub import ModelSource
 from engine.models.spec import read_spec
+from engine.ops.cuda.pack import Pack
 from toolkit.advice import refusal
 from toolkit.build import ensure_pack
 from toolkit.host.software import installed_torch
@@ -57,11 +59,26 @@ def engine_config(plan: Plan) -> EngineConfig:
     """Builds the kernel pack and fetches the model, if they are missing."""
     if not plan.fits:
         raise refusal(plan)
-    pack, config = ensure_pack(plan.target), plan.config
+    pack, config = _pack(plan.target), plan.config
     folder = model_source(plan.target).fetch(config.load_format != "dummy", not config.skip_tokenizer_init)
     if str(folder) != config.model_path:  # The hub has moved on since the config was cached.
         return engine_config(make_plan(plan.target, read_spec(folder), folder))
+    if config.device == "cuda" and not plan.target.uses_pack:
+        cause = (
+            "--disable-kernel-pack is set" if plan.target.settings.disable_kernel_pack else "the recipe omits `cuda`"
+        )
+        log.warning("Serving without a kernel pack, as %s. Slower ops stand in: %s.", cause, ", ".join(config.backends))
     return replace(config, kernel_pack=str(pack.folder) if pack else None)
+
+
+def _pack(target: Target) -> Pack | None:
+    try:
+        return ensure_pack(target)
+    except UsageError:
+        raise
+    except OutpostError as error:
+        fix = f"{error.fix}\nTo serve without a pack, more slowly, pass --disable-kernel-pack."
+        raise OutpostError(error.cause, fix.lstrip()) from error
 
 
 def start(plan: Plan) -> "Engine":

@@ -90,9 +90,10 @@ def probe_problems(target: Target, found: dict[str, Any], has_pack: bool) -> Ite
     """In the order that they arose, since a later one often follows from an earlier."""
     for name, reason in found.get("lost", {}).items():
         cause, _, fix = reason.partition("\nFix: ")
-        if name == "cuda" and not has_pack:  # That has been reported already.
-            continue
         needed = name in target.recipe.required_backends
+        # A missing pack has been reported already, and with it there may be no call for the stand-ins.
+        if target.uses_pack and not has_pack and (name == "cuda" or not needed):
+            continue
         fix = fix or f"Mend the cause, or reinstall torch: {setup_command(target)} --force"
         yield Problem(f"The {name} back end does not work: {cause}", fix, "error" if needed else "warning")
     if "error" not in found:

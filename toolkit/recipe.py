@@ -33,7 +33,7 @@ def parse_cuda(text: str) -> str:
 Architecture = Annotated[str, AfterValidator(parse_architecture)]
 Cuda = Annotated[str, AfterValidator(parse_cuda)]
 PipRequirement = Annotated[str, AfterValidator(lambda text: str(Requirement(text)))]
-Backend = Literal["cuda", "reference"]
+Backend = Literal["cuda", "triton", "flashinfer", "reference"]
 
 
 class Match(Strict):

@@ -122,7 +122,7 @@ def _examine(target: Target, python: dict[str, Any], check: bool, with_model: bo
         require_gpu(target)
     problems += package_problems(target, python)
     can_probe = all(problem.severity != "error" for problem in problems[before:])
-    if pack is None and "cuda" in target.recipe.backends and sound():
+    if pack is None and target.uses_pack and sound():
         if check:
             with noting():
                 pack = ensure_pack(target)

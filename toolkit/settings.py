@@ -92,6 +92,9 @@ class Settings(Strict):
     kernel_pack: str | None = Field(
         default=None, description="A folder made by `toolkit build`. Default: from the cache."
     )
+    disable_kernel_pack: bool = Field(
+        default=False, description="Build and use no kernel pack: Triton and plain torch serve, more slowly."
+    )
     disable_cuda_graph: bool = Field(default=False, description="Launch kernels one by one.")
     cuda_graph_max_bs: int | None = Field(
         default=None, ge=1, description="The largest batch under a CUDA graph. Default: max-running-requests."
@@ -99,7 +102,9 @@ class Settings(Strict):
     sm_count: int | None = Field(
         default=None, ge=1, description="Use only this many multiprocessors, like a smaller GPU."
     )
-    attention_backend: str = Field(default="auto", description="The recipe's back end to try first.")
+    attention_backend: Literal["auto", "cuda", "triton", "flashinfer", "reference"] = Field(
+        default="auto", description="Force the back end of attention alone. torch_native is reference."
+    )
     tp_size: int = Field(default=1, ge=1, le=64, description="Split the model over this many GPUs.")
 
     # SGLang's launch lines carry these. A value that would change what we do is refused.
@@ -125,6 +130,11 @@ class Settings(Strict):
     @classmethod
     def _dtype_spellings(cls, value: object) -> object:
         return {"half": "float16", "float": "float32"}.get(str(value), value)
+
+    @field_validator("attention_backend", mode="before")
+    @classmethod
+    def _backend_spellings(cls, value: object) -> object:
+        return "reference" if value == "torch_native" else value
 
     @field_validator("allowed_media_dir", "allowed_media_host", mode="before")
     @classmethod

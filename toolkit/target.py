@@ -31,6 +31,10 @@ class Target:
         return self.recipe.boards[self.board_name] if self.board_name else None
 
     @property
+    def uses_pack(self) -> bool:
+        return "cuda" in (*self.recipe.backends, self.settings.attention_backend)
+
+    @property
     def unified(self) -> bool:
         """Whether the engine's memory is the system's."""
         if self.recipe.device == "cpu":
@@ -63,15 +67,31 @@ def choose_target(asked: Settings, machine: Machine | None = None, for_driver: b
     if board and not asked.model_path and (quantization := recipe.boards[board].default_model_quantization):
         layers.append(Settings(quantization=quantization))
     settings = asked.over(*layers)
-    return Target(machine, _prefer(recipe, settings.attention_backend), reason, board, board == detected, settings)
+    _check_attention_backend(recipe, settings)
+    if settings.disable_kernel_pack:  # It wins over a named pack, as every image names its own.
+        recipe, settings = _without_pack(recipe), settings.model_copy(update={"kernel_pack": None})
+    return Target(machine, recipe, reason, board, board == detected, settings)
 
 
-def _prefer(recipe: Recipe, backend: str) -> Recipe:
-    first = {"auto": recipe.backends[0], "torch_native": "reference"}.get(backend, backend)
-    if first not in recipe.backends:
-        fix = f"Leave it out, or choose from: {', '.join(recipe.backends)}."
-        raise UsageError(f"The recipe {recipe.name} cannot honour --attention-backend {backend}.", fix)
-    return recipe.model_copy(update={"backends": tuple(dict.fromkeys((first, *recipe.backends)))})
+def _check_attention_backend(recipe: Recipe, settings: Settings) -> None:
+    name = settings.attention_backend
+    if recipe.device == "cpu" and name not in ("auto", "reference", *recipe.backends):
+        raise UsageError(
+            f"The recipe {recipe.name} cannot honour --attention-backend {name}, which needs a GPU.",
+            "Leave it out, or choose a GPU recipe.",
+        )
+    if name == "cuda" and settings.disable_kernel_pack:
+        raise UsageError("--attention-backend cuda needs a kernel pack.", "Leave out it or --disable-kernel-pack.")
+
+
+def _without_pack(recipe: Recipe) -> Recipe:
+    """Triton and the reference ops take the place of our kernels."""
+    if "cuda" not in recipe.backends:
+        return recipe
+    others = (name for name in recipe.backends if name not in ("cuda", "reference"))
+    required = ("triton" if name == "cuda" else name for name in recipe.required_backends)
+    backends = tuple(dict.fromkeys((*others, "triton", "reference")))
+    return recipe.model_copy(update={"backends": backends, "required_backends": tuple(required)})
 
 
 def require_gpu(target: Target) -> None:

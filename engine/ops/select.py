@@ -13,9 +13,17 @@ from engine.ops.interface import OPS, Ops
 
 log = logging.getLogger(__name__)
 
-BACKENDS = {"cuda": "engine.ops.cuda.backend", "reference": "engine.ops.reference"}
+BACKENDS = {
+    "cuda": "engine.ops.cuda.backend",
+    "triton": "engine.ops.triton.backend",
+    "flashinfer": "engine.ops.flashinfer",
+    "reference": "engine.ops.reference",
+}
 """Each module has `load(config, spec)`. It returns an object with some of the ops as methods, and with why it cannot
 serve others for this model in an optional dictionary, `declined`. If it can serve none, it raises."""
+EXTRAS = {"triton": ("attention", "varlen_attention"), "flashinfer": ("attention",)}
+"""The ops of the back ends that need an optional package. Importing one costs time and memory, so it is done only if
+one of these is still open."""
 
 
 @dataclass(frozen=True)
@@ -29,28 +37,42 @@ class Selection:
 
 def select_ops(config: EngineConfig, spec: ModelSpec | None = None) -> Selection:
     """Without a `spec`, tells which back ends work on this machine; the ops are then not sized for a model."""
+    forced = config.attention_backend
+    turns = [(name, EXTRAS.get(name, OPS)) for name in config.backends]
+    if forced != "auto":
+        turns.insert(0, (forced, ("attention",)))
+    if unknown := [name for name, _ in turns if name not in BACKENDS]:
+        raise OutpostError(f"There is no back end named {unknown[0]!r}.", f"Choose from: {', '.join(BACKENDS)}.")
+    # Asking for `cuda` where it is listed anyway is a preference, which other back ends may stand in for.
+    binding = forced not in ("auto", "reference") and not (forced == "cuda" and forced in config.backends)
+
     ops = SimpleNamespace()
     chosen: dict[str, str] = {}
     lost: dict[str, str] = {}
+    loaded: dict[str, object] = {}
     if spec and spec.hosted:
         chosen = {op: "torch" for op in OPS if op not in ("embed", "sample")}
-    for name in config.backends:
-        if name not in BACKENDS:
-            raise OutpostError(f"There is no back end named {name!r}.", f"Choose from: {', '.join(BACKENDS)}.")
-        try:
-            backend = import_module(BACKENDS[name]).load(config, spec)
-        except Exception as error:
-            log.debug("The %s back end failed to load", name, exc_info=True)
-            lost[name] = str(error) if isinstance(error, OutpostError) else f"{type(error).__name__}: {error}"
-            continue
+        if binding:
+            raise _refusal(forced, "transformers runs this model's layers, with torch's attention.")
+    for name, offered in turns:
+        wanted = [op for op in offered if op not in chosen]
+        if wanted and name not in loaded:
+            try:
+                loaded[name] = import_module(BACKENDS[name]).load(config, spec)
+            except Exception as error:
+                log.debug("The %s back end failed to load", name, exc_info=True)
+                loaded[name], lost[name] = None, _explain(name, error)
+        backend = loaded.get(name)
         declined = getattr(backend, "declined", {})
-        wanted = [op for op in OPS if op not in chosen and hasattr(backend, op)]
+        wanted = [op for op in wanted if hasattr(backend, op)]
         if reasons := [f"{op}: {declined[op]}" for op in wanted if op in declined]:
             lost[name] = " ".join(reasons)
         for op in wanted:
             if op not in declined:
                 chosen[op] = name
                 setattr(ops, op, getattr(backend, op))
+        if binding and "attention" not in chosen:
+            raise _refusal(forced, lost[forced])
     if missing := [op for op in OPS if op not in chosen]:
         causes = "".join(f"\n{name}: {reason}" for name, reason in lost.items())
         raise OutpostError(
@@ -58,3 +80,20 @@ def select_ops(config: EngineConfig, spec: ModelSpec | None = None) -> Selection
             "Mend the cause above, or add the slower `reference` to the recipe's back ends.",
         )
     return Selection(cast(Ops, ops), {op: chosen[op] for op in OPS}, lost)
+
+
+def _explain(name: str, error: Exception) -> str:
+    if isinstance(error, OutpostError):
+        return str(error)
+    cause = f"{type(error).__name__}: {error}"
+    if name in EXTRAS and isinstance(error, ImportError):
+        # FlashInfer's back end needs Triton too.
+        package = error.name if error.name in EXTRAS else name
+        return str(OutpostError(cause, f"Run `toolkit setup --with {package}`."))
+    return cause
+
+
+def _refusal(name: str, reason: str) -> OutpostError:
+    cause, _, fix = reason.partition("\nFix: ")
+    otherwise = f"{fix} Or leave" if fix else "Leave"
+    return OutpostError(f"The {name} back end cannot serve attention. {cause}", f"{otherwise} out --attention-backend.")

@@ -73,7 +73,7 @@ def _check_model(config: EngineConfig) -> str:
     prompt = list(range(3, 143))
     request, outputs = _generate(config, prompt, SamplingParams(max_new_tokens=12, seed=0, logprobs=0))
     scoring = SamplingParams(max_new_tokens=0, prompt_logprobs_from=len(prompt))
-    scored, _ = _generate(replace(config, backends=("reference",)), request.tokens, scoring)
+    scored, _ = _generate(replace(config, backends=("reference",), attention_backend="auto"), request.tokens, scoring)
     found = [entry.logprob for output in outputs for entry in output.logprobs or ()]
     error = max(abs(ours - entry.logprob) for ours, entry in zip(found, scored.prompt_logprobs, strict=True))
     if not error < 0.05:

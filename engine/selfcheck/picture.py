@@ -37,7 +37,7 @@ def check_picture(config: EngineConfig, decoder: Mapping[str, Any]) -> str:
         Path(folder, "config.json").write_text(json.dumps({**decoder, **VISION}))
         config = replace(config, model_path=folder, skip_tokenizer_init=True, max_pixels=1 << 16)
         found = _features(config, jpeg.getvalue())
-        expected = _features(replace(config, backends=("reference",)), jpeg.getvalue())
+        expected = _features(replace(config, backends=("reference",), attention_backend="auto"), jpeg.getvalue())
     error = float((found - expected).norm() / expected.norm())
     if not error < 0.03:
         raise OutpostError(f"A small vision tower's output is off by {error:.1%}.", "Report it with `toolkit env`.")

@@ -13,7 +13,8 @@ from toolkit.report import make_report
 from toolkit.schema import UsageError, format_size
 from toolkit.settings import Settings
 
-FLAGS = Only(("model_path", "recipe", "board", "revision", "download_dir", "kernel_pack", "dtype", "sm_count"))
+BACKEND_FLAGS = ("kernel_pack", "disable_kernel_pack", "attention_backend", "dtype", "sm_count")
+FLAGS = Only(("model_path", "recipe", "board", "revision", "download_dir", *BACKEND_FLAGS))
 
 
 def env(

@@ -108,6 +108,6 @@ def _kernels(target: Target) -> str | None:
     recipe = target.recipe
     if target.settings.kernel_pack and (pack := find_pack(target)):
         return str(pack.folder)
-    if "cuda" not in recipe.backends or not (recipe.architectures or target.machine.gpu):
+    if not target.uses_pack or not (recipe.architectures or target.machine.gpu):
         return None
     return f"from the cache, or else `{wanted_pack(target).command}`"
