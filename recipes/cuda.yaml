@@ -12,7 +12,7 @@ older_driver:
     index_url: https://download.pytorch.org/whl/cu126
 extras:
   triton: [triton]
-  flashinfer: [flashinfer-python]
+  flashinfer: [flashinfer-python, triton]
 container:
   base_image: nvidia/cuda:13.0.0-base-ubuntu24.04
   gpu_flags: [--gpus, all]

@@ -10,7 +10,7 @@ torch:
   index_url: https://download.pytorch.org/whl/cu132
 constraints: []
 extras:
-  flashinfer: [flashinfer-python]
+  flashinfer: [flashinfer-python, triton]
 container:
   base_image: nvidia/cuda:13.2.0-runtime-ubuntu24.04
   l4t: 38+

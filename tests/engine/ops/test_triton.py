@@ -1,10 +1,15 @@
 """The Triton kernels with no GPU: run by the interpreter, and compiled for GPUs that are not here."""
 
+from dataclasses import replace
 from importlib.util import find_spec
 from types import SimpleNamespace
 
 import pytest
 
+from engine.config import EngineConfig
+from engine.models.spec import read_spec
+from engine.ops.select import select_ops
+from tests.checkpoints import write_checkpoint
 from tests.engine.ops import triton_hosts as hosts
 from tests.engine.ops.triton_cases import TritonCases
 
@@ -40,6 +45,21 @@ class TestInterpreted(TritonCases):
 
 def test_decodes_are_split_no_further_than_the_workspace_holds(interpreter):
     assert interpreter(hosts.floats_written, 3 * 4 * 65 + 100) == 3 * 4 * 65
+
+
+def test_a_model_with_window_layers_scores_as_on_the_reference(interpreter, tmp_path):
+    write_checkpoint(tmp_path, "gemma3_text", sliding_window=20, layer_types=["sliding_attention", "full_attention"])
+    found, expected = (interpreter(hosts.serve, tmp_path, backend) for backend in ("triton", "reference"))
+    assert len(found) == 79 and found == pytest.approx(expected, abs=0.03)
+
+
+def test_what_it_cannot_serve_is_refused_with_the_reason(tmp_path):
+    from engine.ops.triton.backend import declined
+
+    assert "No GPU is in use" in select_ops(EngineConfig("", backends=("triton", "reference"))).lost["triton"]
+    write_checkpoint(tmp_path)
+    spec = read_spec(tmp_path)
+    assert not declined(replace(spec, head_dim=256)) and "is 320" in declined(replace(spec, head_dim=320))["attention"]
 
 
 @pytest.mark.parametrize("architecture", SHARED_KIB)

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from engine.selfcheck.ops import Comparison
+from tests.engine.runtime.driving import Job, prompts, run, running
 
 WORKSPACE = 1 << 18
 
@@ -37,6 +38,19 @@ def floats_written(workspace):
     checks.ops.attention._partial = guarded[:workspace]
     checks.attention([(1, 300)], 4, 2, 64)
     return int((~guarded.isnan()).sum())
+
+
+def serve(folder, backend):
+    """The scores that the engine gives some prompts, chunked and batched, and the tokens that it is steered to add."""
+    from engine.ops.triton import backend as triton_backend
+
+    triton_backend.require_working = lambda config: None  # which asks for a GPU
+    settings = {"dtype": "float16", "sm_count": 2, "chunked_prefill_size": 32, "attention_backend": backend}
+    with running(folder, **settings) as core:
+        assert core.backends["attention"] == backend
+        steered = {"max_new_tokens": 3, "logit_bias": {7: 100}, "prompt_logprobs_from": 1}
+        jobs = run(core, *(Job(prompt, **steered) for prompt in prompts(5, 70)))
+    return [entry.logprob for job in jobs for entry in (*job.request.prompt_logprobs, *job.logprobs)]
 
 
 def interpret():
@@ -91,10 +105,10 @@ def compile_only(cache):
     os.environ.pop("TRITON_INTERPRET", None)
     import triton
 
-    run = triton.JITFunction.run
+    launch = triton.JITFunction.run
 
     def compile_launch(self, *arguments, grid, warmup, **options):
-        kernel = run(self, *arguments, grid=grid, warmup=True, **options)
+        kernel = launch(self, *arguments, grid=grid, warmup=True, **options)
         AbsentGpu.compiled[kernel.hash] = kernel
 
     triton.runtime.driver.set_active(AbsentGpu())
