@@ -26,6 +26,7 @@ from toolkit.target import choose_target
 SHAPES = Path(__file__).parent / "shapes"
 RANDOM = "load_format=dummy skip_tokenizer_init=true"
 SMALL_BOARD = "unified=true max_running_requests=8 chunked_prefill_size=512"
+WHOLE_720P = "context_length=4096 max_pixels=1000000"
 CASES = {
     "cuda": [
         *(
@@ -33,10 +34,7 @@ CASES = {
             for shape in ("qwen2.5-0.5b", "qwen3-1.7b", "qwen2.5-7b")
         ),
         (SHAPES / "qwen2.5-3b", f"{RANDOM} {SMALL_BOARD} quantization=int4 memory=5GiB"),
-        (
-            SHAPES / "qwen2.5-vl-3b",
-            f"{RANDOM} {SMALL_BOARD} quantization=int4 max_total_tokens=4096 max_pixels=1000000",
-        ),
+        (SHAPES / "qwen2.5-vl-3b", f"{RANDOM} {SMALL_BOARD} quantization=int4 memory=5GiB {WHOLE_720P}"),
     ],
     "cpu": [
         ("HuggingFaceTB/SmolLM2-135M-Instruct", "memory=1250MiB"),

@@ -26,6 +26,11 @@ ATTENTION_PARTS = 256
 GRAPH_SEQUENCES = 8
 """The sequences that a prefill graph has room for."""
 GRAPH_BYTES_PER_LAYER = 64 << 10
+FLASHINFER_GROUP = 16
+"""The most query heads for each KV head that FlashInfer is given."""
+FLASHINFER_BUFFER_BYTES = 24 << 20
+"""What its wrappers allocate for themselves."""
+MOST_SMS = 192
 
 
 @dataclass(frozen=True)
@@ -141,6 +146,13 @@ def scratch(spec: ModelSpec, config: EngineConfig) -> Scratch:
     )
 
 
+def flashinfer_workspace(spec: ModelSpec, config: EngineConfig) -> int:
+    """In bytes. FlashInfer keeps float32 results for every head and every row of every tile that it splits."""
+    group, (decodes, prefills) = spec.heads // spec.kv_heads, (max(sizes, default=0) for sizes in graph_sizes(config))
+    rows = max(2 * MOST_SMS // spec.kv_heads * 128, decodes * (group + 16), prefills * group + GRAPH_SEQUENCES * 128)
+    return spec.heads * rows * (spec.head_dim + 1) * 4
+
+
 def footprint(spec: ModelSpec, config: EngineConfig) -> Footprint:
     """Of one rank."""
     whole, spec = spec, share_spec(spec, config.tp_size)
@@ -221,6 +233,8 @@ def _activations(spec: ModelSpec, config: EngineConfig, item: int) -> int:
         per_token += spec.hidden_size * (4 * item + 4)
     total = tokens * per_token + 3 * 4 * staging_words(config)
     total += (2 * rows + 2 * SCORED_ROWS) * spec.vocab_size * 4  # the logits, a copy to score, and their scores
+    if "flashinfer" in (config.attention_backend, *config.backends):
+        total += flashinfer_workspace(spec, config) + FLASHINFER_BUFFER_BYTES + 2 * 4 * staging_words(config)
     if "cuda" in config.backends:
         sizes = scratch(spec, config)
         return (

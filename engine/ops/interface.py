@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from engine.config import PAGE_SIZE
@@ -88,6 +90,8 @@ class Batch:
     """No sequence has more tokens than this."""
     windowed: "Batch | None" = None
     """The same, with the slots and pages of the window layers, if those have their own."""
+    host: tuple[NDArray[np.int32], NDArray[np.int32]] | None = None
+    """`sequences` and `pages`, if the host has a copy."""
 
     def slots(self, first_page: int, length: int) -> Tensor:
         """The cache slot of each token of a sequence."""
@@ -102,6 +106,14 @@ class Batch:
             for first, count, length, first_page in self.sequences.tolist()
             if length
         ]
+
+
+@runtime_checkable
+class Planned(Protocol):
+    """An `attention` op that has work to do on the host for each step."""
+
+    def plan(self, batch: Batch) -> None:
+        """Called before a graph is captured on `batch`, and before each replay."""
 
 
 class Ops(Protocol):

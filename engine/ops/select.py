@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 BACKENDS = {
     "cuda": "engine.ops.cuda.backend",
     "triton": "engine.ops.triton.backend",
-    "flashinfer": "engine.ops.flashinfer",
+    "flashinfer": "engine.ops.flashinfer.backend",
     "reference": "engine.ops.reference",
 }
 """Each module has `load(config, spec)`. It returns an object with some of the ops as methods, and with why it cannot

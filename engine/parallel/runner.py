@@ -35,6 +35,7 @@ class RankRunner(Runner):
 
     def follow(self) -> NoReturn:
         """Runs the layers whenever rank 0 does."""
+        self._staging.uploaded = None
         while True:
             self._team.share(header := torch.zeros(6, dtype=torch.int64))
             *sizes, words, depth = header.tolist()

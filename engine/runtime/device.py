@@ -1,5 +1,6 @@
 """The device as the engine thread sees it."""
 
+import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -8,6 +9,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from engine.config import EngineConfig
 from engine.errors import OutpostError
+
+_STACK_SIZE = 0  # CU_LIMIT_STACK_SIZE
 
 
 @contextmanager
@@ -22,7 +25,10 @@ def use_device(config: EngineConfig) -> Iterator[None]:
             f"The recipe is for a GPU, but torch {torch.__version__} cannot use one here.",
             "Run `toolkit env` for the cause, or pass `--recipe cpu` to use the CPU.",
         )
+    ours = not torch.cuda.is_initialized()
     torch.cuda.synchronize()  # creates the context, and makes it this thread's
+    if ours and config.tp_size == 1:  # Growing a stack waits for the device, and so for the other ranks.
+        _shrink_stacks()
     confinement = config.sm_count and _confine(config.sm_count)
     stream = confinement.Stream() if confinement else torch.cuda.Stream()
     # cuDNN's attention builds a plan for every new length, and in decoding each step has one.
@@ -30,6 +36,15 @@ def use_device(config: EngineConfig) -> Iterator[None]:
     with torch.inference_mode(), torch.cuda.stream(stream), attention:
         yield
         stream.synchronize()
+
+
+def _shrink_stacks() -> None:
+    """A context starts with 1 KiB of stack for every thread that the GPU can hold: 264 MiB on an H200.
+
+    The driver grows it again for a kernel that needs some. It cannot tell the need of one that recurses, so a context
+    that the program was already using is left alone.
+    """
+    ctypes.CDLL("libcuda.so.1").cuCtxSetLimit(_STACK_SIZE, ctypes.c_size_t(0))  # A refusal only costs that memory.
 
 
 _confinements: dict[int, "torch.cuda.green_contexts.GreenContext"] = {}

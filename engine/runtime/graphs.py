@@ -6,6 +6,7 @@ import torch
 
 from engine.footprint import GRAPH_SEQUENCES
 from engine.models.decoder import Decoder
+from engine.ops.interface import Planned
 from engine.runtime.staging import Shape, Staging
 
 if TYPE_CHECKING:
@@ -16,6 +17,8 @@ class Graphs:
     def __init__(
         self, decoder: "Decoder | HostedDecoder", staging: Staging, decode_sizes: list[int], prefill_sizes: list[int]
     ) -> None:
+        attention = decoder.ops.attention if isinstance(decoder, Decoder) else None
+        self._planned = attention if isinstance(attention, Planned) else None
         self._decoder, self._staging = decoder, staging
         self._decode = [Shape(size, size, size, 1) for size in decode_sizes]
         self._prefill = [Shape(size, GRAPH_SEQUENCES, 0, size) for size in prefill_sizes]
@@ -30,12 +33,16 @@ class Graphs:
 
     def run(self, shape: Shape) -> None:
         if graph := self._graphs.get(shape):
+            if self._planned:
+                self._planned.plan(self._staging.batch(shape))
             graph.replay()
         else:
             self._decoder.forward(self._staging.batch(shape))
 
     def _capture(self, shape: Shape) -> torch.cuda.CUDAGraph:
         batch = self._staging.upload([], shape, {}).batch
+        if self._planned:
+            self._planned.plan(batch)
         self._decoder.forward(batch, depth=2)  # loads kernels ahead of the capture
         torch.cuda.current_stream().synchronize()
         graph = torch.cuda.CUDAGraph()

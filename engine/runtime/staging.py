@@ -3,10 +3,11 @@
 from array import array
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from engine.config import PAGE_SIZE, EngineConfig
@@ -18,6 +19,8 @@ from engine.scheduling.scheduler import Work
 
 PADDING_TOKEN = array("i", (0, -1, 0, 0, 0, 0))
 PADDING_SEQUENCE = array("i", (0, 0, 0, 0))
+
+Words = TypeVar("Words", Tensor, NDArray[np.int32])
 
 
 class Shape(NamedTuple):
@@ -49,19 +52,26 @@ class Staging:
         self._views: dict[tuple[int, int], list[tuple[Tensor, Tensor, Tensor]]] = {}
         self.used = 0
         """The words that the last step took."""
+        self.uploaded: NDArray[np.int32] | None = None
+        """Those words, unless another rank has replaced them on the device."""
 
     def words(self, count: int) -> Tensor:
         return self._device[:count]
 
     def batch(self, shape: Shape) -> Batch:
         if (views := self._views.get(shape[:2])) is None:
-            split, size = 6 * shape.tokens, 6 * shape.tokens + 4 * shape.sequences
-            tables, pages = self._device[: self._tables * size].view(-1, size), self._device[self._tables * size :]
-            views = [(table[:split].view(-1, 6), table[split:].view(-1, 4), pages) for table in tables]
+            views = self._split(self._device, shape)
             if shape.decodes == shape.tokens:  # the shapes of decode steps recur, and are few
                 self._views[shape[:2]] = views
-        windowed = Batch(*views[1], shape.decodes, shape.longest_query) if self._tables > 1 else None
-        return Batch(*views[0], shape.decodes, shape.longest_query, windowed)
+        hosts = [None] * 2 if self.uploaded is None else [table[1:] for table in self._split(self.uploaded, shape)]
+        windowed = Batch(*views[1], shape.decodes, shape.longest_query, host=hosts[1]) if self._tables > 1 else None
+        return Batch(*views[0], shape.decodes, shape.longest_query, windowed, hosts[0])
+
+    def _split(self, words: Words, shape: Shape) -> list[tuple[Words, Words, Words]]:
+        """The tokens, sequences and pages of each table."""
+        split, size = 6 * shape.tokens, 6 * shape.tokens + 4 * shape.sequences
+        tables, pages = words[: self._tables * size].reshape(-1, size), words[self._tables * size :]
+        return [(table[:split].reshape(-1, 6), table[split:].reshape(-1, 4), pages) for table in tables]
 
     def upload(self, step: list[Work], shape: Shape, unread: Mapping[Request, int]) -> Staged:
         """`unread` gives each request's place among the last step's samples."""
@@ -83,11 +93,11 @@ class Staging:
                 PADDING_TOKEN * (shape.tokens - count) + sequences + PADDING_SEQUENCE * (shape.sequences - len(step))
             )
         words += pages + draws + sources
-        self.used = len(words)
+        self.used, self.uploaded = len(words), np.frombuffer(words, np.int32)
 
         self._hosts.reverse()
         host = self._hosts[0][: len(words)]
-        host.numpy()[:] = words
+        host.numpy()[:] = self.uploaded
         self._device[: len(words)].copy_(host, non_blocking=True)
         split = len(words) - len(sources)
         return Staged(

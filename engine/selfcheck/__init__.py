@@ -33,6 +33,7 @@ MODEL = {
     "head_dim": 64,
     "max_position_embeddings": 256,
 }
+HEADS = ((6, 64), (6, 128), (6, 256))
 SIZES = {"context_length": 256, "max_total_tokens": 256, "chunked_prefill_size": 128, "max_running_requests": 2}
 
 
@@ -57,7 +58,9 @@ def _check_ops(config: EngineConfig) -> list[str]:
         compare.add_norm(3, 256)
         for head_dim in (64, 128, 256):
             compare.rotary(5, head_dim)
-            compare.attention([(1, 700), (1, 3), (70, 90)], 6, 2, head_dim, features="norm")
+        # FlashInfer is compiled, and given its workspace, for one model's heads.
+        for heads, head_dim in [(4, 64)] if selection.backends["attention"] == "flashinfer" else HEADS:
+            compare.attention([(1, 700), (1, 3), (70, 90)], heads, 2, head_dim, features="norm")
         for head_dim in (64, 80, 128):
             compare.varlen_attention([70, 9], 2, head_dim)
         compare.sample([SamplingParams(temperature=0), SamplingParams(top_k=9, top_p=0.8, presence_penalty=1)], 5000)

@@ -1,0 +1,1 @@
+"""The FlashInfer back end."""
