@@ -77,12 +77,12 @@ def attend(
     total = tl.maximum(total, 1.0)  # It is less only in a part with no keys.
     result = result / total[:, None]
 
-    target = out + (token * GROUP * KV_HEADS + head)[:, None] * HEAD_DIM + channel
-    tl.store(target, result.to(q.dtype), present & (parts == 1))
-    if partial is not None:
+    if parts == 1:
+        tl.store(out + (token * GROUP * KV_HEADS + head)[:, None] * HEAD_DIM + channel, result.to(q.dtype), present)
+    elif partial is not None:
         share = partial + ((tl.program_id(2) * GROUP * KV_HEADS + head) * parts + part) * (HEAD_DIM + 1)
-        tl.store(share[:, None] + channel, result, present & (parts > 1))
-        tl.store(share + HEAD_DIM, highest + tl.log2(total), real & (parts > 1))
+        tl.store(share[:, None] + channel, result, present)
+        tl.store(share + HEAD_DIM, highest + tl.log2(total), real)
 
 
 @triton.jit(do_not_specialize=["sequences", "parts"])
