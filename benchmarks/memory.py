@@ -8,13 +8,18 @@ Measured memory is the process's peak resident set, plus on a GPU what the drive
 
 import json
 import os
+import random
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from engine.models.spec import read_spec
 from toolkit.bench.pictures import snapshot
 from toolkit.cli.output import table
 from toolkit.host.source import run_tool
@@ -26,7 +31,7 @@ from toolkit.target import choose_target
 SHAPES = Path(__file__).parent / "shapes"
 RANDOM = "load_format=dummy skip_tokenizer_init=true"
 SMALL_BOARD = "unified=true max_running_requests=8 chunked_prefill_size=512"
-WHOLE_720P = "context_length=4096 max_pixels=1000000"
+ORIN_NANO = f"{SMALL_BOARD} quantization=int4 memory=5GiB context_length=4096"
 CASES = {
     "cuda": [
         *(
@@ -34,7 +39,8 @@ CASES = {
             for shape in ("qwen2.5-0.5b", "qwen3-1.7b", "qwen2.5-7b")
         ),
         (SHAPES / "qwen2.5-3b", f"{RANDOM} {SMALL_BOARD} quantization=int4 memory=5GiB"),
-        (SHAPES / "qwen2.5-vl-3b", f"{RANDOM} {SMALL_BOARD} quantization=int4 memory=5GiB {WHOLE_720P}"),
+        (SHAPES / "qwen2.5-vl-3b", f"{RANDOM} {ORIN_NANO} max_pixels=1000000"),
+        (SHAPES / "qwen2.5-vl-3b", f"load_format=dummy {ORIN_NANO} max_pixels=400000"),
     ],
     "cpu": [
         ("HuggingFaceTB/SmolLM2-135M-Instruct", "memory=1250MiB"),
@@ -61,6 +67,21 @@ def gpu_bytes(free_before: int) -> int:
 def ask_about(engine: Any, picture: bytes) -> None:
     prompt = [0, engine.intake.placer.ids["image"], 0]
     engine.generate(input_ids=prompt, image_data=picture, sampling_params={"max_new_tokens": 4})
+
+
+def with_tokenizer(shape: Path, folder: Path) -> Path:
+    """A copy of `shape` with a made-up tokenizer of the true size: each entry past the bytes is one merge."""
+    vocabulary = {char: index for index, char in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    pieces, merges, rng, size = list(vocabulary), [], random.Random(0), read_spec(shape).vocab_size
+    while len(pieces) < size:
+        pair = rng.choice(pieces), rng.choice(pieces[:2000])
+        if (piece := "".join(pair)) not in vocabulary and len(piece) <= 12:
+            vocabulary[piece] = len(pieces)
+            pieces.append(piece)
+            merges.append(pair)
+    copy = shutil.copytree(shape, folder / f"{shape.name}+tokenizer")
+    Tokenizer(models.BPE(vocabulary, merges)).save(str(copy / "tokenizer.json"))
+    return copy
 
 
 def measure(model: str, settings: dict[str, Any]) -> dict[str, Any]:
@@ -122,7 +143,10 @@ def main(arguments: list[str]) -> int:
     columns = [*planned, "loaded", "torch", "gpu", "host", "host_files"]
     rows = [("MiB", "counted", *(name.removesuffix("_bytes") for name in columns), "measured", "ratio", "verdict")]
     for case in cases:
-        output = subprocess.check_output([sys.executable, "-m", "benchmarks.memory", "--child", *case], text=True)
+        with tempfile.TemporaryDirectory() as folder:
+            if Path(case[0]).resolve().parent == SHAPES.resolve() and "skip_tokenizer_init=true" not in case:
+                case[0] = str(with_tokenizer(Path(case[0]), Path(folder)))
+            output = subprocess.check_output([sys.executable, "-m", "benchmarks.memory", "--child", *case], text=True)
         found = json.loads(output.splitlines()[-1])
         measured = found["gpu"] + found["host"] * found["unified"]
         label = f"{Path(case[0]).name} {found['quantization']}", "all" if found["unified"] else "gpu"

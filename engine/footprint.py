@@ -233,19 +233,20 @@ def _activations(spec: ModelSpec, config: EngineConfig, item: int) -> int:
         per_token += spec.hidden_size * (4 * item + 4)
     total = tokens * per_token + 3 * 4 * staging_words(config)
     total += (2 * rows + 2 * SCORED_ROWS) * spec.vocab_size * 4  # the logits, a copy to score, and their scores
-    if "flashinfer" in (config.attention_backend, *config.backends):
+    backends, sizes = {config.attention_backend, *config.backends}, scratch(spec, config)
+    if "flashinfer" in backends:
         total += flashinfer_workspace(spec, config) + FLASHINFER_BUFFER_BYTES + 2 * 4 * staging_words(config)
-    if "cuda" in config.backends:
-        sizes = scratch(spec, config)
-        return (
-            total
-            + (sizes.normed + sizes.wide + sizes.unpacked + sizes.expert_results) * item
-            + (sizes.attention + 6 * sizes.choices + rows * SAMPLE_PARTS * 4) * 4
-        )
+    if "triton" in backends:
+        total += sizes.attention * 4
+    if "cuda" in backends:
+        total += (sizes.normed + sizes.wide + sizes.unpacked + sizes.expert_results) * item
+        total += (sizes.attention + 6 * sizes.choices + rows * SAMPLE_PARTS * 4) * 4
     # The reference ops allocate as they go: the largest of a gated product, attention and the head.
     context = config.max_request_tokens
-    gated = tokens * (3 * inner * item + 3 * spec.hidden_size * 4)
     attention = context * (2 * spec.kv_heads * spec.head_dim * item + tokens * (1 + item)) + tokens * spec.qkv_size * 16
+    if "cuda" in config.backends:
+        return total + attention * (config.attention_backend == "reference")
+    gated = tokens * (3 * inner * item + 3 * spec.hidden_size * 4)
     unpacking = packs(spec, config) * SLAB_ELEMENTS * (3 + item)
     return total + max(gated, attention, rows * spec.vocab_size * item) + unpacking
 

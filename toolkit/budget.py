@@ -9,7 +9,7 @@ from toolkit.schema import MIB, UsageError, format_size
 from toolkit.target import Target
 
 BYTES_PER_SM = 2 * MIB
-"""A CUDA context keeps a stack for every thread that the GPU can hold."""
+"""A CUDA context keeps a stack for every thread that the GPU can hold. An engine of one rank gives them back."""
 CUDA_TORCH_BYTES = 300 * MIB
 """What a CUDA build of torch takes beyond a CPU build, even with no GPU."""
 
@@ -37,7 +37,7 @@ def make_budget(target: Target) -> Budget:
     basis = f"{format_size(available)} {basis}, less a reserve of {format_size(memory.reserve)}"
     if asked is not None:
         basis = "--memory" if asked <= ceiling else f"{basis}; that is less than --memory"
-    gpu_overhead = memory.gpu_overhead + BYTES_PER_SM * multiprocessors(target)
+    gpu_overhead = memory.gpu_overhead + BYTES_PER_SM * multiprocessors(target) * (target.settings.tp_size > 1)
     host_overhead = memory.host_overhead
     if target.recipe.device == "cpu" and (torch := installed_torch()) and torch.cuda:
         host_overhead += CUDA_TORCH_BYTES

@@ -16,8 +16,8 @@ SMALLEST_CONTEXT = 1024
 TOKENIZER_BYTES_PER_ENTRY = 1200
 ROUNDING_BYTES_PER_LAYER = 4 << 20
 """torch rounds each large tensor up to 2 MiB."""
-TOWER_KERNEL_BYTES = 64 << 20
-"""A tower loads more of torch's kernels. They take about this much of the GPU, and four times as much of the host."""
+TOWER_KERNEL_BYTES = 128 << 20
+"""A tower loads more of torch's kernels, whose code stays in host memory."""
 
 BANDWIDTH_USED = 0.75
 """The best published engines reach 70 to 88% of a Jetson's bandwidth."""
@@ -109,7 +109,7 @@ def make_plan(target: Target, spec: ModelSpec, folder: Path) -> Plan:
         overhead = budget.host_overhead + budget.gpu_overhead + sizes.loading
         if config.device == "cuda":
             overhead += min(ROUNDING_BYTES_PER_LAYER * spec.layers, sizes.weights // 128)
-            overhead += TOWER_KERNEL_BYTES * bool(spec.vision) * (1 + 4 * budget.unified)
+            overhead += TOWER_KERNEL_BYTES * bool(spec.vision) * budget.unified
         if budget.unified and not settings.skip_tokenizer_init:
             overhead += spec.vocab_size * TOKENIZER_BYTES_PER_ENTRY
         spare = budget.limit - overhead - sizes.weights - sizes.activations - sizes.vision - sizes.graphs

@@ -35,13 +35,12 @@ class Tower:
         self._device, patches = weights.patches.device, tower_patches(spec, tokens)
         self._hidden = weights.patches.new_empty(patches, spec.width)
         self._buffer = weights.patches.new_empty(patches * tower_buffer_width(spec))
-        means, deviations = (torch.tensor(each, device=self._device).view(3, 1, 1, 1) for each in (mean, std))
-        self._gain, self._offset = 1 / (255 * deviations), -means / deviations
+        # On the host: each kind of op that torch runs on a GPU keeps 10 to 60 MiB of its code in host memory.
+        means, deviations = (torch.tensor(each).view(3, 1, 1, 1) for each in (mean, std))
         quarter = spec.width // spec.heads // 4
-        steps = torch.arange(quarter, device=self._device) + torch.tensor([[0], [spec.staggered_rope / 2]]).to(
-            self._device
-        )
-        self._frequencies = spec.rope_base ** (-steps / quarter)
+        steps = torch.arange(quarter) + torch.tensor([[0], [spec.staggered_rope / 2]])
+        constants = 1 / (255 * deviations), -means / deviations, spec.rope_base ** (-steps / quarter)
+        self._gain, self._offset, self._frequencies = (each.to(self._device) for each in constants)
 
     def pooling(self, side: int) -> "Tower":
         """The same tower and buffers, for tokens that are the average of `side` x `side` patches."""
@@ -59,7 +58,7 @@ class Tower:
         spec, weights, count = self.spec, self.weights, len(pixels)
         rows, columns = pixels.shape[2] // spec.cell, pixels.shape[3] // spec.cell
         order, window_sizes = _windows(rows, columns, spec.window or max(rows, columns))
-        order_here = torch.from_numpy(order).to(self._device)
+        order_here, places = torch.from_numpy(np.stack((order, order.argsort()))).to(self._device)
         windows = self._runs(np.tile(window_sizes, count))
         whole = self._runs(np.full(count, rows * columns))
         hidden = self._embed(pixels.to(self._device), rows, columns, order_here)
@@ -69,7 +68,7 @@ class Tower:
             hidden = self._hidden[: len(joined)].copy_(joined)
             del joined
         if weights.first_norm:
-            hidden.copy_(normalise(hidden, weights.first_norm))
+            hidden.copy_(normalise(self.ops, hidden, weights.first_norm))
         rotation = None if spec.tile else self._rotation(np.tile(order, count), columns)
 
         early: list[Tensor] = []
@@ -78,7 +77,7 @@ class Tower:
         for index, block in enumerate(weights.blocks[:depth]):
             self._linear(hidden, block.attention_norm, block.qkv, attention.qkv)
             for norm, part in zip(block.qk_norms, attention.qkv.chunk(3, 1), strict=False) if block.qk_norms else ():
-                part.copy_(normalise(part, norm))
+                part.copy_(normalise(self.ops, part, norm))
             attended = attention.run(self.ops, *(whole if index in spec.full_layers else windows))
             self.ops.linear(attended, block.output, hidden, add=True)
             self._linear(hidden, block.mlp_norm, block.up, inner)
@@ -94,7 +93,7 @@ class Tower:
         features = [self._merge(hidden, weights.merger), *early]
         out = hidden.new_empty(count, len(features), rows * columns, features[0].shape[1])
         for level, merged in enumerate(features):
-            out[:, level].index_copy_(1, order_here, merged.view(count, rows * columns, -1))
+            out[:, level] = merged.view(count, rows * columns, -1)[:, places]
         return out
 
     def _runs(self, tokens: NDArray[np.int64]) -> tuple[Tensor, int]:
@@ -134,13 +133,13 @@ class Tower:
         if isinstance(norm, Norm):
             self.ops.linear(x, layer, out, norm=norm)
         else:
-            self.ops.linear(normalise(x, norm), layer, out)
+            self.ops.linear(normalise(self.ops, x, norm), layer, out)
 
     def _merge(self, hidden: Tensor, merger: Merger) -> Tensor:
         spec = self.spec
-        x = normalise(hidden, merger.patch_norm) if merger.patch_norm else hidden
+        x = normalise(self.ops, hidden, merger.patch_norm) if merger.patch_norm else hidden
         x = x.view(-1, spec.merge**2, spec.width).mean(1) if spec.averaged else x.view(-1, spec.merged_width)
-        x = normalise(x, merger.token_norm) if merger.token_norm else x
+        x = normalise(self.ops, x, merger.token_norm) if merger.token_norm else x
         for index, layer in enumerate(merger.layers):
             if index:
                 activate(x, "gelu")
@@ -180,12 +179,10 @@ def _windows(rows: int, columns: int, side: int) -> tuple[NDArray[np.int64], NDA
     return window.argsort(kind="stable"), np.bincount(window)
 
 
-def normalise(x: Tensor, norm: Norm | LayerNorm) -> Tensor:
-    if isinstance(norm, Norm):  # older releases' F.rms_norm makes several copies in float32
-        lengths = torch.linalg.vector_norm(x, dim=1, keepdim=True, dtype=torch.float32)
-        return torch.mul(x, (lengths.square() / x.shape[1] + norm.eps).rsqrt(), out=torch.empty_like(x)).mul_(
-            norm.weight
-        )
+def normalise(ops: Ops, x: Tensor, norm: Norm | LayerNorm) -> Tensor:
+    if isinstance(norm, Norm):
+        ops.add_norm(x.contiguous(), norm, out := x.new_zeros(x.shape))
+        return out
     return F.layer_norm(x, x.shape[1:], norm.weight, norm.bias, norm.eps)
 
 

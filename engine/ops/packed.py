@@ -86,7 +86,7 @@ class Packed:
         return replace(self, rows=rows, codes=self.codes[which], scales=self.scales[which], zeros=self.zeros[which])
 
     def _join(self, values: Tensor) -> Tensor:
-        return values if self.bits == 8 else values[..., 0::2] | values[..., 1::2] << 4
+        return values if self.bits == 8 else values[..., 0::2].add(values[..., 1::2], alpha=16)
 
     def _split(self, data: Tensor) -> Tensor:
         return data if self.bits == 8 else torch.stack((data & 15, data >> 4), -1).flatten(-2)
@@ -96,8 +96,9 @@ def round_to_nearest(weight: Tensor, bits: int, group: int, dtype: torch.dtype) 
     """Codes, scales and zeros that span each group's range, as `Packed.store` takes them."""
     top = 2**bits - 1
     groups = weight.float().unflatten(1, (-1, group))
-    low, high = groups.amin(-1).clamp_(max=0), groups.amax(-1).clamp_(min=0)
-    scales = ((high - low) / top).clamp_(min=1e-7).to(dtype)
-    zeros = (-low / scales).round_().clamp_(0, top)
+    # Few kinds of op: on a GPU, each keeps some 15 MiB of torch's code in host memory.
+    below, above = groups.mul(-1).amax(-1).clamp_(min=0), groups.amax(-1).clamp_(min=0)
+    scales = ((above + below) / top).clamp_(min=1e-7).to(dtype)
+    zeros = (below / scales).round_().clamp_(0, top)
     codes = (groups / scales[..., None]).round_().add_(zeros[..., None]).clamp_(0, top)
     return codes.flatten(1).to(torch.uint8), scales, zeros.to(torch.uint8)

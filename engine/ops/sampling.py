@@ -11,9 +11,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from engine.scheduling.request import Request
+from engine.scheduling.request import Request, SamplingParams
 
 ROW = struct.Struct("<3i2Ii6f")
+_PLACE, _PARAMS = struct.Struct("<3iQ"), struct.Struct("<i6f")  # the part that each token changes, and the rest
 GREEDY_BELOW = 1e-6
 SMALLEST_DIVISOR = 1e-20  # anything smaller would overflow float32
 
@@ -35,15 +36,14 @@ class Row(NamedTuple):
 
 def pack_row(request: Request, first_page: int, length: int) -> bytes:
     """Describes the draw that follows the request's first `length` tokens."""
-    params = request.params
-    key = (request.seed * 0xD1342543DE82EF95 + length) * 0x9E3779B97F4A7C15 % 2**64
-    key = (key ^ key >> 32) * 0xBF58476D1CE4E5B9 % 2**64
-    return ROW.pack(
-        first_page,
-        length,
-        request.prompt_length,
-        key % 2**32,
-        key >> 32,
+    key = (request.seed * 0xD1342543DE82EF95 + length) * 0x9E3779B97F4A7C15 & 2**64 - 1
+    key = (key ^ key >> 32) * 0xBF58476D1CE4E5B9 & 2**64 - 1
+    request.packed_params = request.packed_params or _pack_params(request.params)
+    return _PLACE.pack(first_page, length, request.prompt_length, key) + request.packed_params
+
+
+def _pack_params(params: SamplingParams) -> bytes:
+    return _PARAMS.pack(
         min(params.top_k, 2**31 - 1),
         min(params.temperature, 1 / SMALLEST_DIVISOR) if params.temperature >= GREEDY_BELOW else 0.0,
         params.top_p,

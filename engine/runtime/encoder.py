@@ -89,7 +89,8 @@ class Encoder:
         self.encoded += len(pieces)
         try:
             features = self._see(torch.from_numpy(np.stack([piece.pixels for piece in pieces])), pieces[0].form)
-            sound = features.flatten(1).sum(1, dtype=torch.float32).isfinite().tolist()  # the one wait for the device
+            sums = features.flatten(1).sum(1, dtype=torch.float32).tolist()  # the one wait for the device
+            sound = list(map(math.isfinite, sums))
             # A view would keep the whole batch alive, whatever the cache counts.
             apart = [each.clone() for each in features] if len(pieces) > 1 else features
         except Exception as error:  # A fault of the device itself will also stop the next step, and so the engine.

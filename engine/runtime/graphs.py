@@ -22,6 +22,8 @@ class Graphs:
         self._decoder, self._staging = decoder, staging
         self._decode = [Shape(size, size, size, 1) for size in decode_sizes]
         self._prefill = [Shape(size, GRAPH_SEQUENCES, 0, size) for size in prefill_sizes]
+        # One graph runs at a time, so they share what back ends other than ours allocate as they go.
+        self._pool = torch.cuda.graph_pool_handle() if decode_sizes or prefill_sizes else None
         self._graphs = {shape: self._capture(shape) for shape in self._decode + self._prefill}
 
     def pad(self, shape: Shape) -> Shape:
@@ -47,7 +49,7 @@ class Graphs:
         torch.cuda.current_stream().synchronize()
         graph = torch.cuda.CUDAGraph()
         # On the engine's own stream: a graph captured on another would escape an SM confinement.
-        graph.capture_begin(capture_error_mode="thread_local")
+        graph.capture_begin(self._pool, capture_error_mode="thread_local")
         try:
             self._decoder.forward(batch)
         finally:

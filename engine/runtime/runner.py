@@ -141,7 +141,7 @@ class Runner:
     def _head(self, staged: Staged) -> None:
         if staged.count:
             hidden = self.decoder.hidden
-            rows = hidden[: staged.count] if staged.sources is None else hidden.index_select(0, staged.sources)
+            rows = hidden[: staged.count] if staged.sources is None else hidden[staged.sources]
             self.decoder.logits(rows, self._logits[: staged.count])
 
     def _score_prompt(self, work: Work, first: int) -> None:

@@ -47,16 +47,18 @@ def text_vectors(runner: Runner, texts: Sequence[list[int]]) -> list[list[float]
     hidden = table.lookup(ids) if isinstance(table, Packed) else table[ids]
     hidden.view(count, longest, -1).add_(weights.positions[:longest])
     for block in weights.blocks:
-        qkv = product(normalise(hidden, block.attention_norm), block.qkv).view(count, longest, 3, spec.heads, -1)
+        qkv = product(normalise(runner.ops, hidden, block.attention_norm), block.qkv).view(
+            count, longest, 3, spec.heads, -1
+        )
         q, k, v = qkv.permute(2, 0, 3, 1, 4)
         attended = F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).reshape(hidden.shape)
         runner.ops.linear(attended.contiguous(), block.output, hidden, add=True)
-        inner = product(normalise(hidden, block.mlp_norm), block.up)
+        inner = product(normalise(runner.ops, hidden, block.mlp_norm), block.up)
         activate(inner, spec.activation)
         runner.ops.linear(inner, block.down, hidden, add=True)
     ends = hidden[[index * longest + len(text) - 1 for index, text in enumerate(texts)]]
     norm = LayerNorm(decoder.norm.weight, weights.last_bias, spec.norm_eps)
-    return _unit(product(normalise(ends, norm), weights.projection))
+    return _unit(product(normalise(runner.ops, ends, norm), weights.projection))
 
 
 def _unit(rows: Tensor) -> list[list[float]]:

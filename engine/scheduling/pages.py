@@ -106,14 +106,15 @@ class PagePool:
         return -(-tokens // self.page_size)
 
     def _key(self, request: Request, index: int) -> bytes:
-        keys = request.page_keys
-        while len(keys) <= index:
-            start = len(keys) * self.page_size
-            end = start + self.page_size
-            key = blake2b(keys[-1] if keys else b"", digest_size=16)
-            key.update(array("i", request.tokens[start:end]))
+        keys, size = request.page_keys, self.page_size
+        if index >= len(keys):  # Every full page will be asked for, and they cost less together.
+            first, key = len(keys), keys[-1] if keys else b""
+            data = array("i", request.tokens[first * size :]).tobytes()
+            marks: dict[int, bytes] = {}
             for span in request.spans:
-                if start <= span.start < end:
-                    key.update(array("i", (span.start, span.end)).tobytes() + span.digest)
-            keys.append(key.digest())
+                page = span.start // size - first
+                marks[page] = marks.get(page, b"") + array("i", (span.start, span.end)).tobytes() + span.digest
+            for page, start in enumerate(range(0, len(data) - 4 * size + 1, 4 * size)):
+                key = blake2b(key + data[start : start + 4 * size] + marks.get(page, b""), digest_size=16).digest()
+                keys.append(key)
         return keys[index]

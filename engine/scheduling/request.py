@@ -87,7 +87,7 @@ class Span:
     """Its tokens all see one another, so no step ends among them."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Request:
     id: str
     tokens: list[int]
@@ -110,6 +110,8 @@ class Request:
     preemptions: int = field(init=False, default=0)
     prompt_logprobs: list[TokenLogprob] = field(init=False, default_factory=list)
     seed: int = field(init=False, default=0)
+    packed_params: bytes = field(init=False, default=b"")
+    """`params`, as the `sample` op reads them."""
     computed: int = field(init=False, default=0)
     """Tokens whose keys and values are in the cache, or will be once the queued steps have run."""
     unread: int = field(init=False, default=0)

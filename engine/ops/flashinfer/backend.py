@@ -15,6 +15,7 @@ from engine.models.spec import ModelSpec
 from engine.ops.flashinfer.table import fullest, page_table
 from engine.ops.interface import Attention, Batch
 from engine.ops.triton.attention import rotate_and_cache
+from engine.ops.triton.backend import require_working
 
 HEAD_DIMS = (64, 128, 256)
 
@@ -105,10 +106,9 @@ class FlashInferOps:
 
 
 def load(config: EngineConfig, spec: ModelSpec | None) -> FlashInferOps:
-    if config.device != "cuda" or not torch.cuda.is_available():
-        raise OutpostError("No GPU is in use.", "Run `toolkit env` to see why, or choose a GPU recipe.")
-    if config.dtype == "float32" or config.kv_cache_dtype == "int8":
-        raise OutpostError("FlashInfer needs 16-bit weights and cache.", "Leave --dtype and --kv-cache-dtype out.")
+    require_working(config)
+    if config.kv_cache_dtype == "int8":
+        raise OutpostError("FlashInfer cannot read the int8 cache.", "Leave --kv-cache-dtype out.")
     if spec is None:
         return FlashInferOps(FlashInferAttention(config, 128 << 20))
     if spec.head_dim not in HEAD_DIMS or spec.heads > FLASHINFER_GROUP * spec.kv_heads:
