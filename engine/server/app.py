@@ -3,6 +3,7 @@
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.routing import Route
 
 from engine.errors import RequestError
 from engine.frontend.schema import explain
@@ -29,7 +30,7 @@ def create_app(service: Service) -> FastAPI:
     app.add_middleware(Guard, config=service.config, refuse=respond)
 
     async def refuse(request: Request, raised: Exception) -> Response:
-        response = respond(_translate(raised))
+        response = respond(_translate(raised, request))
         if isinstance(raised, HTTPException):
             response.headers.update(raised.headers or {})
         return response
@@ -40,10 +41,32 @@ def create_app(service: Service) -> FastAPI:
     return app
 
 
-def _translate(error: Exception) -> RequestError:
+def _misrouted(request: Request, status: int) -> RequestError:
+    """Most often a client's base URL lacks /v1, or has it once too often."""
+    path = request.scope["path"]
+    if status == 405:
+        return RequestError(f"{path} does not take {request.method}. Send {' or '.join(_methods(path))}.", status=405)
+    bare = path.rstrip("/")
+    if _methods(meant := f"/v1{bare}"):
+        fix = f"Use {meant}: an OpenAI client's base URL must end in /v1."
+    elif _methods(meant := bare.removeprefix("/v1")):
+        fix = f"Use {meant}."
+    else:
+        fix = "/openapi.json lists the routes."
+    return RequestError(f"There is no route {path}. {fix}", status=404)
+
+
+def _methods(path: str) -> list[str]:
+    routes = (route for route in (*router.routes, *embeddings.router.routes) if isinstance(route, Route))
+    return sorted({method for route in routes if route.path_regex.match(path) for method in route.methods or ()})
+
+
+def _translate(error: Exception, request: Request) -> RequestError:
     if isinstance(error, RequestError):
         return error
     if isinstance(error, HTTPException):
+        if error.status_code == 404 or (error.status_code == 405 and _methods(request.scope["path"])):
+            return _misrouted(request, error.status_code)
         return RequestError(error.detail, status=error.status_code)
     if not isinstance(error, RequestValidationError):
         return RequestError(f"The server met a bug ({type(error).__name__}). Its log has the details.", status=500)

@@ -106,6 +106,25 @@ def test_bodies(server, content, headers, status):
     assert still_serves(server)
 
 
+@pytest.mark.parametrize(
+    ("method", "path", "status", "fix"),
+    [
+        ("POST", "/chat/completions", 404, "Use /v1/chat/completions: an OpenAI client's base URL must end in /v1."),
+        ("POST", "/embeddings/", 404, "Use /v1/embeddings:"),
+        ("GET", "/models/some/name", 404, "Use /v1/models/some/name:"),
+        ("POST", "/v1/generate", 404, "Use /generate."),
+        ("POST", "/v1/v1/completions", 404, "Use /v1/completions."),
+        ("POST", "/v1/responses", 404, "/openapi.json lists the routes."),
+        ("GET", "/generate", 405, "Send POST or PUT."),
+    ],
+)
+def test_a_wrong_route_gets_the_right_one(server, method, path, status, fix):
+    response = server.http.request(method, path)
+    message = response.json()["error"]["message"]
+    assert response.status_code == status
+    assert path in message and fix in message
+
+
 def test_the_size_of_a_body_is_bounded_declared_or_not(chatter, monkeypatch):
     with running(chatter, max_body_bytes=1000) as server:
         for content in (b" " * 1001, iter([b" " * 600] * 2)):
