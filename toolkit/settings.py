@@ -23,6 +23,8 @@ OTHER_FLAGS = {
     "dp_size": ("--data-parallel-size", "--dp"),
 }
 """Further spellings, as SGLang's releases have them."""
+CHECKPOINT_FORMATS = ("awq", "gptq", "fp8", "marlin", "compressed")
+"""How the values of SGLang's --quantization begin where they name a format that we detect."""
 
 
 class Settings(Strict):
@@ -130,6 +132,16 @@ class Settings(Strict):
     @classmethod
     def _dtype_spellings(cls, value: object) -> object:
         return {"half": "float16", "float": "float32"}.get(str(value), value)
+
+    @field_validator("quantization", mode="before")
+    @classmethod
+    def _not_a_checkpoint_format(cls, value: object) -> object:
+        if str(value).lower().startswith(CHECKPOINT_FORMATS):
+            raise ValueError(
+                "Leave it out: an AWQ, GPTQ, FP8 or compressed-tensors checkpoint is detected from its config.json."
+                " To shrink a 16-bit model as it loads, give int8 or int4"
+            )
+        return value
 
     @field_validator("attention_backend", mode="before")
     @classmethod

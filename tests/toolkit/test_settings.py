@@ -51,6 +51,12 @@ def test_a_bad_value_is_wrong_usage(flags):
     assert name[2:].replace("-", "_") in message and value in message
 
 
+@pytest.mark.parametrize("name", ["awq", "awq_marlin", "GPTQ", "fp8", "compressed-tensors"])
+def test_a_checkpoint_format_needs_no_flag(name):
+    message = refusal("serve", "--dry-run", "--quantization", name, status=2)
+    assert name in message and "detected from its config.json" in message
+
+
 def test_a_bad_variable_is_named(monkeypatch):
     monkeypatch.setenv("TOOLKIT_MEMORY", "plenty")
     assert "TOOLKIT_MEMORY" in refusal("serve", "--dry-run", status=2)
