@@ -161,10 +161,14 @@ def _load(path: Path, children: tuple[Path, ...]) -> tuple[dict[str, Any], Recip
     if path.parent != data_root() / "recipes" and isinstance(settings := own.get("settings"), dict):
         _yield_to(settings, values.get("boards", {}))
     values = _merge(values, {"name": path.stem} | own)
-    recipe = validate(Recipe, values, str(path))
+    recipe = validate(Recipe, values, str(path), None if parent else _start_from_a_recipe())
     if recipe.device == "cuda" and recipe.cuda is None:
         raise UsageError(f"{path}: 'cuda' is missing.", "Name the CUDA release to build with, such as 12.6.")
     return values, recipe
+
+
+def _start_from_a_recipe() -> str:
+    return f"Add it, or inherit it with a line such as `extends: orin`. Built in: {', '.join(builtin_names())}."
 
 
 def _yield_to(settings: dict[str, Any], inherited_boards: dict[str, Any]) -> None:

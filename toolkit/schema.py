@@ -47,7 +47,7 @@ class Strict(BaseModel):
 Model = TypeVar("Model", bound=BaseModel)
 
 
-def validate(model: type[Model], values: Mapping[str, Any], where: str) -> Model:
+def validate(model: type[Model], values: Mapping[str, Any], where: str, if_missing: str | None = None) -> Model:
     try:
         return model.model_validate(values)
     except ValidationError as error:
@@ -58,7 +58,7 @@ def validate(model: type[Model], values: Mapping[str, Any], where: str) -> Model
             known = _keys_at(model, fault["loc"][:-1])
             raise UsageError(f"{where}: unknown key {key!r}.", nearest(str(fault["loc"][-1]), known)) from None
         if fault["type"] == "missing":
-            raise UsageError(f"{where}: {key!r} is missing.", "Add it, or extend a recipe that has it.") from None
+            raise UsageError(f"{where}: {key!r} is missing.", if_missing or "Add it.") from None
         expected = _YAML_WORDS.get(fault["type"], fault["msg"]).removeprefix("Value error, ")
         expected = expected.replace("Input should be", "It must be").partition(", unable to")[0]
         raise UsageError(f"{where}: {key!r} cannot be {fault['input']!r}.", f"{expected}.") from None

@@ -70,6 +70,8 @@ def test_takes_files_as_people_write_them(recipe_file, encoding):
         ("extends: orni", ["'extends'", "'orin'"]),
         ("extneds: orin", ["'extneds'", "'extends'"]),
         ("device: cpu", ["is missing"]),
+        ("settings: {port: 8000}", ["'device' is missing", "`extends: orin`", "thor"]),
+        ("extends: orin\nboards: {rover: {sms: 8}}", ["'boards.rover.memory' is missing", "Fix: Add it.\n"]),
         ("extends: mine.yaml", ["extends itself"]),
         ("extends: orin\ncuda: 12.6\ncuda: 13.0", ["line 3", "'cuda'"]),
         ("format: 2\nextends: orin", ["format 2", "Upgrade"]),
