@@ -9,6 +9,7 @@ from engine.frontend.schema import (
     Body,
     CommonSampling,
     Count,
+    GenerateBody,
     Handling,
     Name,
     Sampling,
@@ -39,16 +40,9 @@ class ResponseFormat(Body):
 class OpenAIBody(CommonSampling, Handling):
     unsupported = (
         *Sampling.unsupported,
-        *("lora_path", "session_params", "return_hidden_states", "return_routed_experts", "custom_logit_processor"),
-        *("cache_salt", "extra_key", "suffix", "audio", "functions", "function_call", "web_search_options"),
-        *(
-            "mm_processor_kwargs",
-            "structured_outputs",
-            "guided_json",
-            "guided_regex",
-            "guided_choice",
-            "guided_grammar",
-        ),
+        *GenerateBody.unsupported,
+        *("suffix", "audio", "functions", "function_call", "web_search_options"),
+        *("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"),
     )
 
     model: str = ""

@@ -57,6 +57,8 @@ def still_serves(server):
         ("/v1/completions", {"suffix": "end"}, "suffix"),
         ("/v1/completions", {"logprobs": 20, "n": 64, "max_tokens": 2000}, "max_tokens"),
         (CHAT, {"guided_json": {"type": "object"}}, "guided_json"),
+        (CHAT, {"input_embeds": [[1.0]]}, "input_embeds"),
+        ("/v1/completions", {"token_ids_logprob": [1]}, "token_ids_logprob"),
         (CHAT, {"messages": []}, "messages"),
         (CHAT, {"messages": [{"role": "user", "contents": "Hi"}]}, "messages.0"),
         (CHAT, {"messages": [{"role": "king"}]}, "messages.0.role"),
