@@ -73,6 +73,8 @@ def plan_setup(target: Target, extras: Sequence[str] = (), index_url: str | None
     recipe, torch = target.recipe, installed_torch()
     for name in extras:
         if name not in recipe.extras:
+            if name == "video":  # `build --image` takes it under the same flag.
+                raise UsageError("Video is the same for every recipe, and needs only PyAV.", "pip install av")
             fix = nearest(name, recipe.extras) if recipe.extras else "Leave out --with."
             raise UsageError(f"The recipe {recipe.name} has no extra {name!r}.", fix)
     pip = [sys.executable, "-m", "pip", "install"]

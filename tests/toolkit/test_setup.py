@@ -43,6 +43,10 @@ def test_shows_the_recipes_commands(pretend):
     assert "no extra 'flashinfer'" in refusal("setup", "--dry-run", "--with", "flashinfer", status=2)
 
 
+def test_video_is_left_to_pip():
+    assert "Fix: pip install av" in refusal("setup", "--recipe", "cpu", "--dry-run", "--with", "video", status=2)
+
+
 def write_index(folder, cuda):
     """A package index with one stand-in for torch 2.8.0."""
     (folder / "torch").mkdir(parents=True)
