@@ -3,8 +3,10 @@
 Usage: python benchmarks/throughput.py [BACKEND ...]
 """
 
+import multiprocessing
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -26,17 +28,22 @@ def shared_prefix_rate(engine: toolkit.Engine, prompts: Prompts) -> float:
     return sum(len(result["output_ids"]) for result in results) / (time.perf_counter() - began)
 
 
+def measure_backend(backend: str) -> str:
+    with start(attention_backend=backend) as engine:
+        assert engine.core.backends["attention"] == backend
+        prompts = Prompts(engine.core.spec.vocab_size)
+        decode = typical(partial(decode_rate, engine, prompts), 5)
+        first = typical(partial(first_token_ms, engine, prompts, 2048), 5)
+        engine.flush_cache()
+        offline = offline_rate(engine, Prompts(engine.core.spec.vocab_size))
+    return f"| {backend} | {offline:,.0f} | {decode:,.0f} | {first:.1f} |"
+
+
 def main(backends: list[str]) -> None:
     print("| Attention | Offline, tokens/s | One request, tokens/s | First token after 2,048, ms |\n|---|---|---|---|")
-    for backend in backends:
-        with start(attention_backend=backend) as engine:
-            assert engine.core.backends["attention"] == backend
-            prompts = Prompts(engine.core.spec.vocab_size)
-            decode = typical(partial(decode_rate, engine, prompts), 5)
-            first = typical(partial(first_token_ms, engine, prompts, 2048), 5)
-            engine.flush_cache()
-            offline = offline_rate(engine, Prompts(engine.core.spec.vocab_size))
-        print(f"| {backend} | {offline:,.0f} | {decode:,.0f} | {first:.1f} |", flush=True)
+    for backend in backends:  # A process each: a second offline run in one process is up to 5% faster than the first.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
+            print(child.submit(measure_backend, backend).result(), flush=True)
     rates = []
     for disabled in (False, True):
         with start(disable_radix_cache=disabled) as engine:
