@@ -95,9 +95,11 @@ INLINE void load_constant(u32& to, const void* from, bool wanted) {
   if (BYTES == 4) asm volatile(IF_WANTED("%2", "ld.global.u32 %0, [%1];") : "+r"(to) : "l"(from), "r"(int(wanted)));
 }
 
-// Starts copying 16 bytes to shared memory, or zeros unless `valid`.
+// Starts copying 16 bytes to shared memory, or zeros unless `valid`. Callers read whole lines, and saying so makes a
+// large batch's decode attention 2% faster on an H200; asking for 256 bytes makes it slower.
 INLINE void copy_async(void* to, const void* from, bool valid = true) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(valid * 16)
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(valid * 16)
                : "memory");
 }
 
