@@ -81,7 +81,9 @@ def _check_attention_backend(recipe: Recipe, settings: Settings) -> None:
             "Leave it out, or choose a GPU recipe.",
         )
     if name == "cuda" and settings.disable_kernel_pack:
-        raise UsageError("--attention-backend cuda needs a kernel pack.", "Leave it out, or leave out --disable-kernel-pack.")
+        raise UsageError(
+            "--attention-backend cuda needs a kernel pack.", "Leave it out, or leave out --disable-kernel-pack."
+        )
 
 
 def _without_pack(recipe: Recipe) -> Recipe:

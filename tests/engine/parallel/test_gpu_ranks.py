@@ -19,3 +19,12 @@ def test_two_ranks_on_our_kernels(gpu, tmp_path):
         jobs = run(core, *(Job(prompt, max_new_tokens=20, logprobs=5) for prompt in prompts(100, 1, 17, 33)))
     ours, theirs = errors(exact, rounded.bfloat16(), jobs)
     assert ours < 1.5 * theirs
+
+    with running(tmp_path, chunked_prefill_size=64, **gpu) as core:
+        twins = run(
+            core,
+            *(Job(job.prompt + job.tokens, max_new_tokens=0, prompt_logprobs_from=len(job.prompt)) for job in jobs),
+        )
+    two = [entry.logprob for job in jobs for entry in job.logprobs]
+    one = [entry.logprob for twin in twins for entry in twin.request.prompt_logprobs]
+    assert two == pytest.approx(one, abs=0.12)
