@@ -40,6 +40,9 @@ def runnable(target: Target) -> Target:
         raise problem
     if target.machine.unused_gpu and not target.settings.recipe:
         log.warning("%s", no_driver(target.machine, "Running on the CPU. A GPU is plugged in"))
+    for folder in target.settings.allowed_media_dir:
+        if not os.path.isdir(os.path.expanduser(folder)):  # It may yet be made or mounted.
+            log.warning("--allowed-media-dir %s is not a folder. Create it, or correct the path.", folder)
     return replace(target, on_board=True)
 
 

@@ -38,25 +38,31 @@ def load_template(tokenizer: Tokenizer, choice: str | None = None) -> "ChatTempl
     """The template that `choice` names (built in, or a file), else the model's own if it has one."""
     own_file = tokenizer.folder / "chat_template.jinja"
     source: Any
-    if choice in BUILT_IN:
-        source = BUILT_IN[choice]
-    elif choice or own_file.exists():
-        path = Path(choice or own_file).expanduser()
-        try:
-            source = path.read_text(encoding="utf-8-sig")
-        except (OSError, ValueError) as error:
-            fix = f"Give --chat-template a Jinja file, or one of: {', '.join(BUILT_IN)}."
-            raise OutpostError(f"Cannot read the chat template {path}: {error}", fix) from error
-        if path.suffix == ".json":
-            source = read_optional(path).get("chat_template")
-            if not source:
-                raise OutpostError(f"{path} has no chat_template key.", "Give --chat-template a Jinja file.")
+    if choice or own_file.exists():
+        source = read_template(choice or str(own_file))
     else:
         # A vision model's processor has its own template, which is the one that knows about pictures.
         source = (tokenizer.config | read_optional(tokenizer.folder / "chat_template.json")).get("chat_template")
     if isinstance(source, list):
         source = {entry["name"]: entry["template"] for entry in source}.get("default")
     return ChatTemplate(source, tokenizer.named_tokens) if source else None
+
+
+def read_template(name: str) -> Any:
+    """A built-in template's source, or a file's. A JSON file may hold a list of named ones."""
+    if name in BUILT_IN:
+        return BUILT_IN[name]
+    path = Path(name).expanduser()
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        fix = f"Give --chat-template a Jinja file, or one of: {', '.join(BUILT_IN)}."
+        raise OutpostError(f"Cannot read the chat template {path}: {error}", fix) from error
+    if path.suffix != ".json":
+        return text
+    if not (source := read_optional(path).get("chat_template")):
+        raise OutpostError(f"{path} has no chat_template key.", "Give --chat-template a Jinja file.")
+    return source
 
 
 class ChatTemplate:

@@ -53,6 +53,18 @@ def test_a_taken_port_is_found_before_the_model_is_looked_at():
         assert "--port" in refusal("serve", "/no/model", "--recipe", "cpu", "--port", taken.getsockname()[1])
 
 
+def test_a_missing_chat_template_is_found_before_the_model_is_looked_at():
+    message = refusal("serve", "/no/model", "--recipe", "cpu", "--port", 0, "--chat-template", "chatlm")
+    assert "chatlm" in message and "chatml" in message
+
+
+def test_a_missing_media_folder_gets_a_warning(tmp_path):
+    folders = ["--allowed-media-dir", tmp_path, "--allowed-media-dir", tmp_path / "absent"]
+    message = refusal("serve", "/no/model", "--recipe", "cpu", "--port", 0, *folders)
+    assert re.findall(r"--allowed-media-dir (\S+) is not a folder", message) == [str(tmp_path / "absent")]
+    assert "Error: There is no folder /no/model" in message
+
+
 def test_a_dry_run_needs_no_gpu_model_or_network(pretend, monkeypatch):
     pretend(meminfo(8000))
     monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: pytest.fail("the network was used"))

@@ -64,6 +64,10 @@ def serve(
         settings=target.settings.printable() | {"recipe": target.recipe.name, "board": target.board_name},
         telemetry=read_vitals,
     )
+    if config.chat_template and not target.settings.skip_tokenizer_init:
+        from engine.text.template import read_template  # Here, so that other commands start without Jinja.
+
+        read_template(config.chat_template)  # A wrong name should not wait for the model to load.
     with server.bind(config) as listener:
         print(f"Recipe {target.recipe.name}: {target.reason}.", file=sys.stderr)
         plan = plan_model(target)
