@@ -153,6 +153,8 @@ def explain(errors: Sequence[Mapping[str, Any]], body: Any) -> RequestError:
     if isinstance(cause, RequestError):
         return RequestError(cause.cause, ".".join(filter(None, (field, cause.field))) or None, cause.status)
     message = "There is no such field" if error["type"] == "extra_forbidden" else error["msg"]
+    if error["type"] == "extra_forbidden" and error["loc"][-1] == "max_tokens":  # OpenAI's name
+        message += "; here it is max_new_tokens"
     return RequestError(f"{field or 'The body'}: {message}.", field)
 
 

@@ -64,7 +64,7 @@ def open_container(data: bytes, formats: str, kind: str, expected: str) -> Itera
     try:
         import av
     except ImportError as error:
-        cause = f"{kind} needs PyAV, which failed to import ({error}). Install Outpost's `video` extra, or `av`."
+        cause = f"{kind} needs PyAV, which failed to import ({error}). Run `pip install av`: the `video` extra."
         raise RequestError(cause) from error
     options = {"format_whitelist": formats, "protocol_whitelist": "none"}
     try:

@@ -166,3 +166,8 @@ def test_the_default_limit_shrinks_to_fit(chatter):
 def test_a_misspelt_argument_is_refused(chatter):
     with pytest.raises(TypeError, match="streaming"):
         chatter.generate("Hi", streaming=True)
+
+
+def test_openais_name_for_the_length_gets_ours(chatter):
+    with pytest.raises(RequestError, match="max_new_tokens"):
+        chatter.generate("Hello", {"max_tokens": 3})
