@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from engine.media.pictures import Picture, Size
-from engine.media.plans import Form, Pixels, Plan, read_settings
+from engine.media.plans import Form, Pixels, Plan, cut_tiles, read_settings
 from engine.media.resize import resize
 from engine.models.vision import VisionSpec
 
@@ -30,7 +30,7 @@ class Fitted:
         def cut() -> list[Pixels]:
             image = picture.decode(max(size))
             canvas = self._canvas(image, size, (columns, rows))
-            tiles = [each for row in np.split(canvas, rows, 1) for each in np.split(row, columns, 2)]
+            tiles = cut_tiles(canvas, columns, rows)
             return [*tiles, np.asarray(resize(image, (tile, tile), self._resample))[None]] if split else tiles
 
         row = "<|tile_x_separator|>".join(["{0}"] * columns) + "<|tile_y_separator|>"

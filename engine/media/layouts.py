@@ -14,7 +14,7 @@ from PIL import Image
 
 from engine.errors import OutpostError
 from engine.media.pictures import Picture, Size
-from engine.media.plans import Form, Pixels, Plan, read_settings, spread
+from engine.media.plans import Form, Pixels, Plan, cut_tiles, read_settings, spread
 from engine.media.resize import resize
 from engine.media.video import Video
 from engine.models.vision import VisionSpec
@@ -134,8 +134,7 @@ class Tiles:
 
         def cut() -> list[Pixels]:
             image = resize(resize(picture.decode(longest), scaled, self._resample), size, self._resample)
-            pixels = np.asarray(image)[None]
-            tiles = [pixels[:, row * tile :, column * tile :][:, :tile, :tile] for row, column in places]
+            tiles = cut_tiles(np.asarray(image)[None], columns, rows) if split else []
             return [*tiles, np.asarray(resize(image, (tile, tile), self._resample))[None]]
 
         labels = (

@@ -67,5 +67,10 @@ def read_levels(folder: str | Path, spec: VisionSpec) -> tuple[list[float], list
     return (np.ones(3) * mean).tolist(), (np.ones(3) * std).tolist()
 
 
+def cut_tiles(pixels: Pixels, columns: int, rows: int) -> list[Pixels]:
+    """Views, row by row."""
+    return [tile for row in np.split(pixels, rows, 1) for tile in np.split(row, columns, 2)]
+
+
 def spread(frames: int, count: int) -> list[int]:
     return [round(index) for index in np.linspace(0, frames - 1, count).tolist()]

@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 
 from engine.media.pictures import Picture, Size
-from engine.media.plans import Form, Pixels, Plan, read_levels, read_settings, spread
+from engine.media.plans import Form, Pixels, Plan, cut_tiles, read_levels, read_settings, spread
 from engine.media.resize import resize
 from engine.media.video import Video
 from engine.models.vision import Fit, VisionSpec
@@ -87,7 +87,7 @@ class Canvas(Square):
         def cut() -> list[Pixels]:
             image = picture.decode(max(size))
             pixels = np.asarray(resize(image, size, self._resample))[None]
-            tiles = [each for row in np.split(pixels, rows, 1) for each in np.split(row, columns, 2)]
+            tiles = cut_tiles(pixels, columns, rows)
             return [*tiles, self._square(image, "stretch")]
 
         return Plan(size, [self._form] * count, self._spec.cutting.wording.format("{0}" * count), cut)
