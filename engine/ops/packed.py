@@ -6,6 +6,7 @@ r, h, e < 2. No file holds this layout, so it may change.
 """
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -27,11 +28,11 @@ class Packed:
     order: Tensor | None = None
     """Stored column i multiplies input `order[i]`, where the columns were sorted into their groups."""
 
-    @property
+    @cached_property
     def shape(self) -> tuple[int, int]:
         return self.rows, self.codes.shape[1] * UNIT_COLUMNS
 
-    @property
+    @cached_property
     def group(self) -> int:
         """Columns that share a scale: a power of two from 16."""
         return self.shape[1] // self.scales.shape[1]

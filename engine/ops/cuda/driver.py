@@ -42,9 +42,7 @@ class _Attribute(Structure):
 
 class _LaunchConfig(Structure):
     _fields_ = (
-        ("grid", c_uint * 3),
-        ("block", c_uint * 3),
-        ("shared", c_uint),
+        *((name, c_uint) for name in ("grid_x", "grid_y", "grid_z", "block_x", "block_y", "block_z", "shared")),
         ("stream", c_void_p),
         ("attributes", POINTER(_Attribute)),
         ("attribute_count", c_uint),
@@ -80,8 +78,8 @@ class Driver:
         early: bool = True,
     ) -> None:
         function = self._functions.get(name) or self._find(source, name)
-        stream = torch.cuda.current_stream(self._gpu).cuda_stream
-        config = _LaunchConfig(grid, (threads, 1, 1), shared, stream, self._early, early and self.overlaps)
+        stream = torch._C._cuda_getCurrentRawStream(self._gpu)  # `current_stream` costs more than the launch
+        config = _LaunchConfig(*grid, threads, 1, 1, shared, stream, self._early, early and self.overlaps)
         if status := self._cuda.cuLaunchKernelEx(
             byref(config), function, byref(c_void_p(ctypes.addressof(args))), None
         ):

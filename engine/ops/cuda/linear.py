@@ -1,4 +1,8 @@
-"""Launches the `linear` op: our fused kernel for a few tokens, and cuBLAS between small kernels for many."""
+"""Launches the `linear` op: our fused kernel for a few tokens, and cuBLAS between small kernels for many.
+
+No graph covers a long prefill, so there the host must keep ahead of the GPU. A view of a tensor costs it about as much
+as a launch: `as_strided` makes in one call what slicing, reshaping and transposing would in three.
+"""
 
 from functools import cache
 from typing import NamedTuple
@@ -8,7 +12,7 @@ from torch import Tensor
 
 from engine.footprint import Scratch
 from engine.ops.cuda.driver import SHARED_MEMORY, Kernels
-from engine.ops.cuda.structs import GateArgs, LinearArgs, NormArgs, UnpackArgs, describe, pointers
+from engine.ops.cuda.structs import GateArgs, LinearArgs, NormArgs, UnpackArgs, describe, describe_slab, pointers
 from engine.ops.interface import Linear, Matrix, Norm
 from engine.ops.packed import TILE_ROWS, UNIT_COLUMNS, Packed
 
@@ -125,7 +129,7 @@ class LinearLauncher:
         """`x` normed, and with its columns in the weights' order."""
         if norm is None and order is None:
             return x
-        out = self._normed[: x.numel()].view(x.shape)
+        out = self._normed.as_strided(x.shape, (x.shape[1], 1))
         args = NormArgs(
             *pointers(x, norm.weight if norm else None, order, out), x.shape[1], False, norm.eps if norm else 0
         )
@@ -143,9 +147,13 @@ class LinearLauncher:
             step = ceil_div(ceil_div(rows, ceil_div(rows, room // whole * whole)), whole) * whole
         for start in range(0, rows, step):
             stop = min(start + step, rows)
-            weight = self._dense(layer.weight, start, stop).T
-            bias = None if layer.bias is None else layer.bias[start:stop]
-            y = self._wide[: tokens * (stop - start)].view(tokens, -1) if layer.gated else out[:, start:stop]
+            weight, bias, y = self._transposed(layer.weight, start, stop), layer.bias, out
+            if bias is not None and step < rows:
+                bias = bias[start:stop]
+            if layer.gated:
+                y = self._wide.as_strided((tokens, stop - start), (stop - start, 1))
+            elif step < rows:
+                y = out[:, start:stop]
             if add:
                 (y if bias is None else y.add_(bias)).addmm_(x, weight)
             elif bias is not None:
@@ -156,18 +164,20 @@ class LinearLauncher:
                 torch.mm(x, weight, y.dtype, out=y)
             if layer.gated:
                 width = (stop - start) // 2
-                args = GateArgs(*pointers(y, out[:, start // 2 :]), width, out.stride(0), layer.gelu)
+                args = GateArgs(
+                    y.data_ptr(), out.data_ptr() + start // 2 * out.itemsize, width, out.stride(0), layer.gelu
+                )
                 self._kernels.launch(
                     "elementwise", f"gate_{self._dtype}", (tokens, ceil_div(width, 2048), 1), 256, args
                 )
 
-    def _dense(self, weight: Matrix, start: int, stop: int) -> Tensor:
+    def _transposed(self, weight: Matrix, start: int, stop: int) -> Tensor:
+        """Some rows, in 16 bits."""
+        rows, columns = stop - start, weight.shape[1]
         if not isinstance(weight, Packed):
-            return weight[start:stop]
-        matrix, bits = describe(weight if stop - start == weight.rows else weight.slab(start, stop))
-        out = self._unpacked[: matrix.rows * matrix.columns].view(matrix.rows, -1)
-        grid = (ceil_div(matrix.rows, TILE_ROWS), ceil_div(matrix.columns, 8 * UNIT_COLUMNS), 1)
-        self._kernels.launch(
-            "elementwise", f"unpack_{bits}_{self._dtype}", grid, 256, UnpackArgs(matrix, out.data_ptr())
-        )
+            return (weight if rows == weight.shape[0] else weight[start:stop]).T
+        out = self._unpacked.as_strided((columns, rows), (1, columns))
+        args = UnpackArgs(describe_slab(weight, start, stop), out.data_ptr())
+        grid = (ceil_div(rows, TILE_ROWS), ceil_div(columns, 8 * UNIT_COLUMNS), 1)
+        self._kernels.launch("elementwise", f"unpack_{weight.bits}_{self._dtype}", grid, 256, args)
         return out

@@ -81,6 +81,17 @@ def pointers(*tensors: Tensor | None) -> list[int | None]:
 def describe(weight: interface.Matrix) -> tuple[Matrix, int]:
     """The matrix as kernels take it, and its bits."""
     if isinstance(weight, Packed):
-        data = pointers(weight.codes, weight.scales, weight.zeros)
-        return Matrix(*data, *weight.shape, weight.group.bit_length() - 1), weight.bits
+        return describe_slab(weight, 0, weight.rows), weight.bits
     return Matrix(weight.data_ptr(), None, None, *weight.shape, 0), 16
+
+
+def describe_slab(weight: Packed, start: int, stop: int) -> Matrix:
+    """Some rows, from a multiple of 16."""
+    columns, group = weight.shape[1], weight.group
+    skipped = start * columns
+    return Matrix(
+        weight.codes.data_ptr() + skipped * weight.bits // 8,
+        weight.scales.data_ptr() + skipped // group * 2,
+        weight.zeros.data_ptr() + skipped // group * weight.bits // 8,
+        *(stop - start, columns, group.bit_length() - 1),
+    )
