@@ -1,5 +1,6 @@
 """The ops, and the data they work on. Each op writes its result to `out`; the reference back end defines them."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol, runtime_checkable
@@ -13,6 +14,11 @@ from engine.config import PAGE_SIZE
 from engine.ops.packed import Packed
 
 OPS = ("embed", "rotary", "linear", "add_norm", "experts", "attention", "varlen_attention", "sample")
+
+NO_WINDOW = 1 << 30
+"""What kernels are given as the window of a layer that has none."""
+LOG2_E = math.log2(math.e)
+"""Kernels scale attention scores by this, as a GPU raises 2 to a power faster than e."""
 
 Matrix = Tensor | Packed
 """[outputs, inputs]"""

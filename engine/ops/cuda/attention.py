@@ -1,6 +1,5 @@
 """Launches the attention ops."""
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -11,13 +10,11 @@ from engine.footprint import ATTENTION_PARTS, Scratch
 from engine.ops.cuda.driver import Kernels
 from engine.ops.cuda.linear import ceil_div
 from engine.ops.cuda.structs import AttentionArgs, VarlenArgs, pointers
-from engine.ops.interface import Attention, Batch
+from engine.ops.interface import LOG2_E, NO_WINDOW, Attention, Batch
 
 HEAD_DIMS = (64, 128, 256)
 VARLEN_HEAD_DIMS = (64, 80, 128)
 LARGEST_GROUP = 16
-NO_WINDOW = 1 << 30
-LOG2_E = math.log2(math.e)
 
 
 class DecodePlan(NamedTuple):

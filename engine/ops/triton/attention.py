@@ -5,11 +5,10 @@ from torch import Tensor
 
 from engine.config import PAGE_SIZE
 from engine.footprint import ATTENTION_PARTS
-from engine.ops.interface import Attention, Batch
+from engine.ops.interface import LOG2_E, NO_WINDOW, Attention, Batch
 from engine.ops.triton import cache, paged
-from engine.ops.triton.softmax import LOG2_E, plan_tile
+from engine.ops.triton.softmax import plan_tile
 
-NO_WINDOW = 1 << 30
 MOST_PARTS = 32
 """One decode's keys are split among no more blocks than this."""
 ROTATED_HEADS = 16

@@ -1,12 +1,9 @@
 """Attention over one tile of keys at a time, which the paged and the varlen kernels share."""
 
-import math
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
-
-LOG2_E = math.log2(math.e)
 
 
 class Tile(NamedTuple):

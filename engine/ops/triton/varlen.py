@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.ops.triton.softmax import LOG2_E, absorb, begin, plan_tile
+from engine.ops.interface import LOG2_E
+from engine.ops.triton.softmax import absorb, begin, plan_tile
 
 
 def varlen_attention(q: Tensor, k: Tensor, v: Tensor, starts: Tensor, longest: int, out: Tensor) -> None:
