@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from engine.config import PAGE_SIZE, EngineConfig
 from engine.hosted.attention import Step, keep_latent, paged
@@ -23,8 +22,6 @@ from engine.runtime.encoder import Encoder
 
 log = logging.getLogger(__name__)
 
-KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-"""Not cuDNN's, which builds a plan for every new length."""
 NEVER = -1e9
 NAME = "outpost_paged"
 transformers.AttentionInterface.register(NAME, paged)
@@ -83,10 +80,9 @@ class HostedDecoder:
         model, layers = self._model, self._model.layers
         try:
             model.layers = layers[:depth] if depth else layers
-            with sdpa_kernel(KERNELS):
-                output = model(
-                    inputs_embeds=hidden[None], position_ids=step.positions[None], use_cache=False, step=step, **inputs
-                )
+            output = model(
+                inputs_embeds=hidden[None], position_ids=step.positions[None], use_cache=False, step=step, **inputs
+            )
         finally:
             model.layers = layers
         return output.last_hidden_state[0]
