@@ -60,7 +60,9 @@ def push_image(daemon: Daemon, target: Target, source: str | None, name: str) ->
 def obtain_image(daemon: Daemon, target: Target, named: str | None, registry: str | None, for_here: bool) -> Image:
     """Finds, pulls or builds. A registry that fails, as opposed to one that lacks the image, is an error."""
     local, remote = image_name(target.recipe), registry and image_name(target.recipe, registry)
-    for name in [named] if named else filter(None, (local, remote)):
+    # An image built without the pack that its recipe asks for must not be found by later runs that want one.
+    own = f"{local}-nopack" if target.settings.disable_kernel_pack and target.recipe.device == "cuda" else local
+    for name in [named] if named else filter(None, (local, remote, own)):
         if image := find_image(daemon, name):
             return _accept(image, target, for_here)
     if named:
@@ -78,7 +80,7 @@ def obtain_image(daemon: Daemon, target: Target, named: str | None, registry: st
         Traits.wanted(target.recipe).require_fit(target.machine, f"The recipe {target.recipe.name}", OTHER_IMAGE)
     context = build_context(target.recipe, Mirrors())
     pack = build_pack(pack_spec(target)) if "cuda" in target.recipe.backends else None
-    return build_image(daemon, target.recipe, context, pack, local)
+    return build_image(daemon, target.recipe, context, pack, own)
 
 
 @contextmanager

@@ -8,9 +8,10 @@ import subprocess
 import pytest
 
 import toolkit
+from engine.ops.cuda.pack import Pack
 from tests.toolkit.containers import engines
-from tests.toolkit.helpers import COMMAND, refusal, report, run
-from tests.toolkit.machines import H200, ORIN_DRIVER, ORIN_NANO
+from tests.toolkit.helpers import COMMAND, refusal, report, run, write_pack
+from tests.toolkit.machines import H200, ORIN_DRIVER, ORIN_NANO, RTX_4090
 
 TELL = 'printf "[%s]" "$@"; echo; export -p; while read -r line; do echo "$line"; done </proc/self/status'
 WAIT = 'trap "echo drained; exit 0" TERM INT; echo waiting; while :; do :; done'
@@ -89,6 +90,22 @@ def test_the_image_is_pulled_or_else_built(engine, model, registry, monkeypatch)
     engine.api.remove_image(name)
     engine.api.remove_image(f"outpost:{toolkit.__version__}-cpu")
     assert "from the registry" in run(*arguments).stderr
+
+
+def test_an_image_built_with_no_pack_serves_only_runs_that_want_none(engine, model, pretend, tmp_path, monkeypatch):
+    pretend(RTX_4090)
+    engine.tiny_image("base:1", script="[ -e /pack/manifest.json ] && echo has a pack || echo has none")
+    pack, built = Pack.open(write_pack(tmp_path / "pack", ("89",))), []
+    monkeypatch.setattr("toolkit.containers.registry.build_pack", lambda spec: built.append(spec) or pack)
+    context = {"Dockerfile": "FROM base:1\nCOPY app/pack /pack", "app/pack/.keep": ""}
+    monkeypatch.setattr("toolkit.containers.registry.build_context", lambda *_: context)
+    container = "{base_image: 'base:1', gpu_flags: [--runtime, nvidia]}"
+    (tmp_path / "own.yaml").write_text(f"extends: x86-sm89\ncontainer: {container}")
+    arguments = serve(model, "--recipe", tmp_path / "own.yaml")
+    assert "has none" in run(*arguments, "--disable-kernel-pack").stderr and not built
+    again = run(*arguments, "--disable-kernel-pack").stderr
+    assert "has none" in again and "Building" not in again
+    assert "has a pack" in run(*arguments).stderr and len(built) == 1
 
 
 def test_refusals(engine, model):
