@@ -6,6 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+import yaml
 
 from engine.errors import OutpostError
 from engine.models.spec import read_json
@@ -49,7 +52,9 @@ class ModelSource:
         log.info("Downloading %s.", self.name)
         # The weights come last, so that their presence vouches for the small files. The folder's name is the commit.
         folder = self._download(SMALL_FILES, self.revision)
-        log.info("Its licence: %s. See https://huggingface.co/%s.", licence(folder), self.name)
+        log.info(
+            "Its licence: %s. See https://huggingface.co/%s.", licence(card_facts(folder)) or "not stated", self.name
+        )
         if weights:
             self._download(_shards(folder), folder.name)
             if missing := [name for name in _shards(folder) if not (folder / name).exists()]:
@@ -106,12 +111,22 @@ class ModelSource:
             ) from error
 
 
-def licence(folder: Path) -> str:
-    """As the header of the model's card states it."""
+def card_facts(folder: Path) -> dict[str, Any]:
+    """The header of the model's card."""
     card = folder / "README.md"
-    header = card.read_text("utf-8-sig", "replace").lstrip().partition("\n---")[0] if card.exists() else ""
-    stated = dict(re.findall(r"""^(license(?:_name)?):[\s-]*["']?([\w .-]+)""", header, re.MULTILINE))
-    return str(stated.get("license_name") or stated.get("license") or "not stated")
+    text = card.read_text("utf-8-sig", "replace").lstrip() if card.is_file() else ""
+    try:
+        facts = yaml.safe_load(text.partition("\n---")[0]) if text.startswith("---") else None
+    except (yaml.YAMLError, ValueError) as error:  # YAML raises the second for a date that does not exist.
+        log.warning("The model card cannot be read: %s", error)
+        return {}
+    return facts if isinstance(facts, dict) else {}
+
+
+def licence(facts: dict[str, Any]) -> str:
+    """Empty if the card states none."""
+    stated = facts.get("license_name") or facts.get("license") or []
+    return ", ".join(map(str, stated if isinstance(stated, list) else [stated]))
 
 
 def stored_bytes(folder: Path) -> int | None:

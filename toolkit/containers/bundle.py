@@ -8,10 +8,8 @@ from dataclasses import replace
 from datetime import datetime, timezone
 from pathlib import Path
 
-import yaml
-
 from engine.errors import OutpostError
-from engine.models.hub import ModelSource, stored_bytes
+from engine.models.hub import ModelSource, card_facts, licence, stored_bytes
 from engine.models.spec import read_spec
 from toolkit.advice import refusal
 from toolkit.containers.archive import save_image
@@ -133,15 +131,9 @@ def writing_to(folder: Path) -> Iterator[None]:
 
 def read_licence(folder: Path) -> str | None:
     """What the model card declares, and the files that hold the terms."""
-    card = (folder / "README.md").read_text("utf-8-sig", "replace") if (folder / "README.md").is_file() else ""
-    try:
-        facts = yaml.safe_load(card.split("\n---")[0]) if card.startswith("---") else None
-    except yaml.YAMLError as error:
-        log.warning("The model card cannot be read: %s", error)
-        facts = None
-    facts = facts if isinstance(facts, dict) else {}
+    facts = card_facts(folder)
     terms = sorted(path.name for path in folder.iterdir() if path.name.upper().startswith(("LICENSE", "LICENCE")))
-    parts = [facts.get("license_name") or facts.get("license"), facts.get("license_link")]
+    parts = [licence(facts), facts.get("license_link")]
     return ", ".join([*map(str, filter(None, parts)), *(f"see its {name}" for name in terms)]) or None
 
 

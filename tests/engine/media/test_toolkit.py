@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 import toolkit
 from engine.config import EngineConfig
 from engine.errors import OutpostError
-from engine.models.hub import licence
+from engine.models.hub import card_facts, licence
 from engine.models.spec import read_spec
 from engine.ops import select
 from engine.ops.reference import ReferenceOps
@@ -67,12 +67,14 @@ def test_settings_reach_the_engine(qwen, tmp_path, monkeypatch):
         ("---\nlicense: apache-2.0\n---\nlicense: other", "apache-2.0"),
         ('\n---\r\nlicense: other\r\nlicense_name: "qwen-research"\r\n---\r\n', "qwen-research"),
         ("---\nlicense:\n- mit\n---", "mit"),
-        ("# A model", "not stated"),
+        ("# A model", ""),
+        ("---\nlicense: [mit\n---", ""),
+        ("---\ndate: 2024-13-45\n---", ""),
     ],
 )
 def test_the_licence_comes_from_the_card(tmp_path, card, expected):
     (tmp_path / "README.md").write_text(card)
-    assert licence(tmp_path) == expected
+    assert licence(card_facts(tmp_path)) == expected
 
 
 class Inattentive(ReferenceOps):
