@@ -57,9 +57,11 @@ class RankRunner(Runner):
         for rows, features in early:
             first = (rows.storage_offset() - hidden.storage_offset()) // hidden.shape[1]
             added[: len(features), first : first + len(rows)] = features
+        assert self._staging.uploaded is not None
+        words = len(self._staging.uploaded)
         try:
-            self._team.share(torch.tensor([*shape, self._staging.used, len(added)]))
-            self._run_together(shape, self._staging.used, added)
+            self._team.share(torch.tensor([*shape, words, len(added)]))
+            self._run_together(shape, words, added)
         except Exception as error:  # Even a shortage of memory is the end: the ranks are no longer in step.
             raise self._team.lost or OutpostError("A rank failed during a step.", "The log has the cause.") from error
 

@@ -50,10 +50,8 @@ class Staging:
         # Two, because the copy for one step may still be queued while the next is laid out.
         self._hosts = [torch.empty(words, dtype=torch.int32, pin_memory=config.device == "cuda") for _ in range(2)]
         self._views: dict[tuple[int, int], list[tuple[Tensor, Tensor, Tensor]]] = {}
-        self.used = 0
-        """The words that the last step took."""
         self.uploaded: NDArray[np.int32] | None = None
-        """Those words, unless another rank has replaced them on the device."""
+        """The last step's words, unless another rank has replaced them on the device."""
 
     def words(self, count: int) -> Tensor:
         return self._device[:count]
@@ -93,7 +91,7 @@ class Staging:
                 PADDING_TOKEN * (shape.tokens - count) + sequences + PADDING_SEQUENCE * (shape.sequences - len(step))
             )
         words += pages + draws + sources
-        self.used, self.uploaded = len(words), np.frombuffer(words, np.int32)
+        self.uploaded = np.frombuffer(words, np.int32)
 
         self._hosts.reverse()
         host = self._hosts[0][: len(words)]
