@@ -78,7 +78,7 @@ class Driver:
         early: bool = True,
     ) -> None:
         function = self._functions.get(name) or self._find(source, name)
-        stream = torch._C._cuda_getCurrentRawStream(self._gpu)  # `current_stream` costs more than the launch
+        stream = torch._C._cuda_getCurrentRawStream(self._gpu)  # `current_stream` builds an object each time
         config = _LaunchConfig(*grid, threads, 1, 1, shared, stream, self._early, early and self.overlaps)
         if status := self._cuda.cuLaunchKernelEx(
             byref(config), function, byref(c_void_p(ctypes.addressof(args))), None

@@ -1,7 +1,7 @@
 """Launches the `linear` op: our fused kernel for a few tokens, and cuBLAS between small kernels for many.
 
-No graph covers a long prefill, so there the host must keep ahead of the GPU. A view of a tensor costs it about as much
-as a launch: `as_strided` makes in one call what slicing, reshaping and transposing would in three.
+No graph covers a long prefill, so there the host must keep ahead of the GPU. Each view of a tensor costs it a few
+microseconds: `as_strided` makes in one call what slicing, reshaping and transposing would in three.
 """
 
 from functools import cache

@@ -86,7 +86,7 @@ def describe(weight: interface.Matrix) -> tuple[Matrix, int]:
 
 
 def describe_slab(weight: Packed, start: int, stop: int) -> Matrix:
-    """Some rows, from a multiple of 16."""
+    """The rows of `Packed.slab`, without the host time that its views take. `start` is a multiple of 16."""
     columns, group = weight.shape[1], weight.group
     skipped = start * columns
     return Matrix(
