@@ -52,9 +52,7 @@ class ModelSource:
         log.info("Downloading %s.", self.name)
         # The weights come last, so that their presence vouches for the small files. The folder's name is the commit.
         folder = self._download(SMALL_FILES, self.revision)
-        log.info(
-            "Its licence: %s. See https://huggingface.co/%s.", licence(card_facts(folder)) or "not stated", self.name
-        )
+        log.info("Its licence: %s. See https://huggingface.co/%s.", licence(card_facts(folder)), self.name)
         if weights:
             self._download(_shards(folder), folder.name)
             if missing := [name for name in _shards(folder) if not (folder / name).exists()]:
@@ -123,9 +121,8 @@ def card_facts(folder: Path) -> dict[str, Any]:
     return facts if isinstance(facts, dict) else {}
 
 
-def licence(facts: dict[str, Any]) -> str:
-    """Empty if the card states none."""
-    stated = facts.get("license_name") or facts.get("license") or []
+def licence(facts: dict[str, Any], otherwise: str = "not stated") -> str:
+    stated = facts.get("license_name") or facts.get("license") or otherwise
     return ", ".join(map(str, stated if isinstance(stated, list) else [stated]))
 
 

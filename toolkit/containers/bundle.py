@@ -133,7 +133,7 @@ def read_licence(folder: Path) -> str | None:
     """What the model card declares, and the files that hold the terms."""
     facts = card_facts(folder)
     terms = sorted(path.name for path in folder.iterdir() if path.name.upper().startswith(("LICENSE", "LICENCE")))
-    parts = [licence(facts), facts.get("license_link")]
+    parts = [licence(facts, otherwise=""), facts.get("license_link")]
     return ", ".join([*map(str, filter(None, parts)), *(f"see its {name}" for name in terms)]) or None
 
 

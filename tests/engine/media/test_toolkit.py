@@ -67,9 +67,9 @@ def test_settings_reach_the_engine(qwen, tmp_path, monkeypatch):
         ("---\nlicense: apache-2.0\n---\nlicense: other", "apache-2.0"),
         ('\n---\r\nlicense: other\r\nlicense_name: "qwen-research"\r\n---\r\n', "qwen-research"),
         ("---\nlicense:\n- mit\n---", "mit"),
-        ("# A model", ""),
-        ("---\nlicense: [mit\n---", ""),
-        ("---\ndate: 2024-13-45\n---", ""),
+        ("# A model", "not stated"),
+        ("---\nlicense: [mit\n---", "not stated"),
+        ("---\ndate: 2024-13-45\n---", "not stated"),
     ],
 )
 def test_the_licence_comes_from_the_card(tmp_path, card, expected):
