@@ -23,6 +23,7 @@ from engine.ops.cuda.pack import (
     ptx_runs,
     source_hash,
 )
+from engine.paths import expanded
 from toolkit.host.memory import read_memory
 from toolkit.host.source import Source
 from toolkit.paths import cache_root, data_root
@@ -86,7 +87,7 @@ def find_pack(target: Target) -> Pack | None:
     """The pack that `serve` would use, or None if it has yet to be built. One that does not fit is an error."""
     named = target.settings.kernel_pack
     if named:
-        folder = Path(named).expanduser().absolute()
+        folder = expanded(named).absolute()
     elif not target.uses_pack or not (folder := _cached(wanted_pack(target))).exists():
         return None
     pack = Pack.open(folder)

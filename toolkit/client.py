@@ -8,12 +8,12 @@ import urllib.request
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from http.client import HTTPException, HTTPResponse
-from pathlib import Path
 from typing import Any
 from urllib.parse import SplitResult, urlsplit
 
 from engine.errors import OutpostError, RequestError
 from engine.media.fetch import STREAM_SCHEMES
+from engine.paths import expanded
 from toolkit.schema import UsageError
 
 DEFAULT_URL = "http://127.0.0.1:30000"
@@ -97,7 +97,7 @@ def picture_part(source: str) -> dict[str, Any]:
         raise UsageError("That picture's address is a live stream's.", "To ask about its frames, run `toolkit watch`.")
     if not source.startswith(("http://", "https://", "data:")):
         try:
-            content = base64.b64encode(Path(source).expanduser().read_bytes()).decode()
+            content = base64.b64encode(expanded(source).read_bytes()).decode()
         except OSError as error:
             raise OutpostError(f"Cannot read the picture {source}: {error.strerror}.", "Check the path.") from error
         source = f"data:{mimetypes.guess_type(source)[0] or 'image/jpeg'};base64,{content}"

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from engine.errors import OutpostError
+from engine.paths import expanded
 from engine.specs.assembly import origin_of
 from engine.specs.files import CheckpointFiles
 from engine.specs.gguf.folder import choose_gguf, is_projector
@@ -26,7 +27,7 @@ def downloaded_models(download_dir: str | None) -> dict[str, int]:
     """Each one's bytes."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
-    roots = sorted(Path(download_dir or HF_HUB_CACHE).expanduser().glob("models--*"))
+    roots = sorted(expanded(download_dir or HF_HUB_CACHE).glob("models--*"))
     return {root.name.removeprefix("models--").replace("--", "/"): _size(root.rglob("*")) for root in roots}
 
 

@@ -15,7 +15,7 @@ def data_root() -> Path:
 
 def cache_root() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "outpost")
-    return Path(os.environ.get("TOOLKIT_CACHE") or default).expanduser().absolute()
+    return Path(os.path.expanduser(os.environ.get("TOOLKIT_CACHE") or default)).absolute()
 
 
 def import_path() -> list[str]:

@@ -12,6 +12,7 @@ from engine.errors import OutpostError
 from engine.memory.footprint import footprint
 from engine.memory.packing import UNIT_COLUMNS
 from engine.memory.weights import matrices
+from engine.paths import expanded
 from engine.specs.decoder_tensors import layer_tensors
 from engine.specs.hub import stored_bytes
 from engine.specs.model import ModelSpec, read_spec
@@ -35,7 +36,7 @@ ELSEWHERE = "Quantise on a machine with more memory, and copy the folder here."
 
 def quantize_model(target: Target, output: Path, calibration: Path | None, group: int) -> dict[str, Any]:
     """Returns the report."""
-    output = output.expanduser().resolve()
+    output = expanded(output).resolve()
     _check_output(output)
     plan = plan_model(target)
     _check_model(plan)

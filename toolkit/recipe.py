@@ -1,7 +1,6 @@
 """A recipe describes a kind of machine. This module reads, merges and validates the YAML files."""
 
 import difflib
-import os
 import re
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
@@ -11,6 +10,7 @@ from packaging.requirements import Requirement
 from pydantic import AfterValidator, Field, field_validator
 
 from engine.config import Quantization, Runtime
+from engine.paths import expanded
 from toolkit.paths import data_root
 from toolkit.schema import Size, Strict, UsageError, nearest, validate
 from toolkit.settings import Settings
@@ -153,7 +153,7 @@ def load_recipe(name: str) -> Recipe:
 def _locate(name: str, beside: Path) -> Path:
     if name in builtin_names():
         return data_root() / "recipes" / f"{name}.yaml"
-    path = beside / os.path.expanduser(name)
+    path = beside / expanded(name)
     if path.is_file() or "/" in name or path.suffix in (".yaml", ".yml"):
         return path
     raise UsageError(f"There is no recipe {name!r}.", nearest(name, builtin_names()))

@@ -17,6 +17,7 @@ from typing import Any
 from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
 
 from engine.errors import RequestError
+from engine.paths import expanded
 from engine.scheduling.stages import Use, need
 
 MAX_REDIRECTS = 5
@@ -72,7 +73,7 @@ class Fetcher:
             path = Path(name).resolve()
         except (OSError, ValueError, RuntimeError):
             raise refusal from None
-        if not any(path.is_relative_to(Path(folder).expanduser().resolve()) for folder in self.directories):
+        if not any(path.is_relative_to(expanded(folder).resolve()) for folder in self.directories):
             raise refusal
         return read_file(path, limit)
 

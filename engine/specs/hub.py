@@ -4,7 +4,6 @@ The name is a folder, a GGUF file, or a repository on the hub. It may hold a who
 """
 
 import logging
-import os
 import re
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from engine.errors import OutpostError
+from engine.paths import expanded
 from engine.specs import files as named
 from engine.specs.adapter import base_of
 from engine.specs.assembly import Assembly, origin_of, require_torch
@@ -49,8 +49,8 @@ class ModelSource:
 
     @property
     def path(self) -> Path:
-        """Where it is, if the name is no hub's. Unlike `Path.expanduser`, this does not raise on ~typo/model."""
-        return Path(os.path.expanduser(self.name))
+        """Where it is, if the name is no hub's."""
+        return expanded(self.name)
 
     def cached(self) -> Path | None:
         """The folder, if the model's config is on this machine."""

@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from engine.errors import OutpostError
+from engine.paths import expanded
 
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".gguf")
 LISTING_SECONDS = 10
@@ -35,7 +36,7 @@ class Repository(Folder):
         from huggingface_hub import constants
 
         self.name, self._revision = name, revision or "main"
-        self._cache = Path(download_dir or constants.HF_HUB_CACHE).expanduser().absolute()
+        self._cache = expanded(download_dir or constants.HF_HUB_CACHE).absolute()
         self.root = self._cache / f"models--{name.replace('/', '--')}"
         self._reference = self.root / "refs" / self._revision
         commit = self._reference.read_text().strip() if self._reference.is_file() else self._revision

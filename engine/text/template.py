@@ -4,13 +4,13 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from engine.errors import OutpostError, RequestError
+from engine.paths import expanded
 from engine.specs.files import read_json
 from engine.text.tokenizer import Tokenizer
 
@@ -78,7 +78,7 @@ def read_template(name: str) -> Any:
     """A built-in template's source, or a file's. A JSON file may hold a list of named ones."""
     if name in BUILT_IN:
         return BUILT_IN[name]
-    path = Path(name).expanduser()
+    path = expanded(name)
     try:
         text = path.read_text(encoding="utf-8-sig")
     except (OSError, ValueError) as error:

@@ -45,6 +45,7 @@ def test_mappings_merge_lists_replace_and_null_removes(recipe_file):
 
 def test_a_home_that_does_not_exist_is_a_missing_file():
     assert "No such file" in refusal("recipes", "~absent/mine.yaml", status=2)
+    assert "No such file" in refusal("chat", "--image", "~absent/a.png", "Hello")
 
 
 def test_a_section_that_is_left_empty_keeps_what_it_inherits(recipe_file):

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from engine.paths import expanded
 from toolkit.cli.options import Only
 from toolkit.client import DEFAULT_URL, Client
 from toolkit.schema import UsageError
@@ -119,7 +120,7 @@ def read_watch(flags: WatchFlags) -> "Watch":
         threshold=flags.threshold,
         hold=flags.hold,
         destinations=destinations,
-        folder=flags.save.expanduser().absolute() if flags.save else None,
+        folder=expanded(flags.save).absolute() if flags.save else None,
     )
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from engine.errors import OutpostError
+from engine.paths import expanded
 from engine.specs.files import nested_files
 from engine.specs.hub import ModelSource
 from toolkit.containers.extras import as_settings, extras_of
@@ -208,7 +209,7 @@ def template_file(settings: Settings) -> Path | None:
 
 
 def absolute(path: str | Path) -> Path:
-    return Path(os.path.abspath(Path(path).expanduser()))
+    return Path(os.path.abspath(expanded(path)))
 
 
 def require_readable(launch: Launch, models: list[Path]) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from engine.errors import OutpostError
+from engine.paths import expanded
 from toolkit.client import Client
 from toolkit.schema import UsageError
 from toolkit.watch.frames import CLIP_RATE, Shot
@@ -73,7 +74,7 @@ class Question:
 def read_schema(path: Path) -> dict[str, Any]:
     fix = "Give --schema a file that holds a JSON schema."
     try:
-        schema = json.loads(path.expanduser().read_bytes())
+        schema = json.loads(expanded(path).read_bytes())
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.", fix) from None
     except ValueError as error:
