@@ -26,6 +26,9 @@ DECODING_BYTES = 48 << 20
 """For the longest recording: its samples, their windows and their spectra."""
 MOST_DAMAGED_PACKETS = 4
 """In a row, which is about a tenth of a second. More would lose words unnoticed."""
+RIFF_HEADER_BYTES = 8
+LOUDEST = 16
+"""Times full scale. Lossy codecs overshoot a little, but past this the samples are on some other scale."""
 _CONTAINERS = "wav,w64,aiff,au,caf,mp3,aac,ac3,eac3,amr,flac,wv,ape,ogg,mov,matroska,asf,avi,flv,mpeg,mpegts"
 """Those that hold their own sound. Playlists and the like name other files."""
 
@@ -75,6 +78,7 @@ def _samples(data: bytes) -> NDArray[np.float32]:
 
 def sample_runs(data: bytes) -> Iterator[NDArray[np.float32]]:
     """In one channel, at RATE."""
+    _refuse_joined_waves(data)
     count = 0
     with open_container(data, _CONTAINERS, "audio", "a recording such as WAV, MP3 or FLAC") as container:
         from av import AudioResampler
@@ -89,9 +93,23 @@ def sample_runs(data: bytes) -> Iterator[NDArray[np.float32]]:
                 raise RequestError(f"its rate or its channels change on the way ({error}).") from error
             for run in resampled:
                 count += run.samples
-                yield np.nan_to_num(run.to_ndarray().mean(0)).clip(-1, 1)
+                yield _within_full_scale(run.to_ndarray().mean(0))
     if count < RATE * MIN_SECONDS:
         raise RequestError(f"it is shorter than {MIN_SECONDS} seconds.")
+
+
+def _refuse_joined_waves(data: bytes) -> None:
+    """A decoder stops where the first one says that it ends, and the words of the others would be lost."""
+    end = RIFF_HEADER_BYTES + int.from_bytes(data[4:RIFF_HEADER_BYTES], "little")
+    if data.startswith(b"RIFF") and data.startswith(b"RIFF", end):
+        raise RequestError("it is several WAV files, one after another. Send each alone, or join them with ffmpeg.")
+
+
+def _within_full_scale(samples: NDArray[np.float32]) -> NDArray[np.float32]:
+    samples = np.nan_to_num(samples, posinf=1, neginf=-1)
+    if (peak := np.abs(samples).max(initial=0)) > LOUDEST:
+        raise RequestError(f"its samples reach {peak:.0f}, where full scale is 1. Save it as 16-bit integers.")
+    return samples.clip(-1, 1)
 
 
 def _frames(container: Any) -> Iterator[Any]:

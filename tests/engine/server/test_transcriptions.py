@@ -3,6 +3,7 @@
 import io
 import os
 import shutil
+import struct
 import subprocess
 import wave
 from concurrent.futures import ThreadPoolExecutor
@@ -161,6 +162,24 @@ def test_damage_that_would_lose_words_is_refused():
     whole = encoded(speak(ORDER), "mp4", "aac")
     with pytest.raises(RequestError, match="damaged"):
         samples_of(whole[:5000] + b"\xff" * 5000 + whole[10_000:])
+
+
+def test_joined_waves_are_refused():
+    one = wav(samples_of(speak(ORDER)))
+    with pytest.raises(RequestError, match="several WAV files"):
+        samples_of(one + one)
+
+
+def test_floats_at_the_scale_of_integers_are_refused():
+    def float_wav(samples):
+        header = struct.pack("<4sI4s4sIHHIIHH4sI", *fields, b"data", samples.nbytes)
+        return header + samples.astype("<f4").tobytes()
+
+    speech = samples_of(speak(ORDER))
+    fields = (b"RIFF", 36 + speech.nbytes, b"WAVE", b"fmt ", 16, 3, 1, RATE, 4 * RATE, 4, 32)
+    np.testing.assert_array_equal(samples_of(float_wav(speech)), speech)
+    with pytest.raises(RequestError, match="full scale is 1"):
+        samples_of(float_wav(speech * 32767))
 
 
 def test_silence_has_no_words(served):
