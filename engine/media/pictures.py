@@ -175,9 +175,12 @@ def _to_rgb(image: Image.Image) -> Image.Image:
         if inks.profile.xcolor_space == "CMYK":
             return ImageCms.applyTransform(image, ImageCms.buildTransform(inks, screen, "CMYK", "RGB")) or image
     if image.has_transparency_data:
-        image = image.convert("RGBA")
-        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+        return on_white(image)
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def on_white(image: Image.Image) -> Image.Image:
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
 
 
 def _to_eight_bits(image: Image.Image) -> Image.Image:

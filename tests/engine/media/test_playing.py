@@ -14,6 +14,7 @@ from PIL import Image
 from engine.errors import RequestError
 from engine.media.fetch import Fetcher
 from engine.media.pictures import Picture
+from engine.media.pyav import open_media, upright
 from engine.media.video import open_video
 from tests.engine.media.mock import web
 from tests.vision import encoded, picture
@@ -121,3 +122,13 @@ def test_a_camera_address_points_to_watch(seeing_server):
     assert response.status_code == 400 and "toolkit watch" in response.text and "secret" not in response.text
     with web() as camera, pytest.raises(RequestError, match="toolkit watch"):
         Fetcher(hosts=["127.0.0.1"]).read(f"{camera.url}/drip-mjpeg", 1000, time.monotonic() + 30)
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "LA", "P"])
+def test_what_is_transparent_lies_on_white(mode):
+    image = Image.new("RGBA", (32, 16), (0, 0, 0, 0))
+    image.paste((0, 0, 0, 255), (0, 0, 16, 16))
+    image.convert(mode).save(file := io.BytesIO(), "PNG")
+    with open_media(io.BytesIO(file.getvalue())) as container:
+        shown = upright(next(container.decode(video=0)))
+    assert (shown.getpixel((2, 2)), shown.getpixel((30, 2))) == ((0, 0, 0), (255, 255, 255))
