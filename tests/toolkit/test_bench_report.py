@@ -159,6 +159,16 @@ def test_a_cache_that_cannot_be_written_is_a_cause_on_the_page(board, tmp_path, 
     assert "This machine is not the board" in (tmp_path / "page.md").read_text()
 
 
+def test_a_stand_in_is_shown_beside_the_boards_own_projections(board, tmp_path, monkeypatch):
+    monkeypatch.setattr("toolkit.bench.survey._measure", lambda *_: None)
+    shape = write_tree(tmp_path / "shape", {"config.json": read_catalogue()["Qwen/Qwen3-VL-2B-Instruct"]["config"]})
+    flags = shape, "--board", "agx-orin-64gb", "--quantization", "int4", "--max-total-tokens", 4096
+    projected = report("bench", *flags, "--report", tmp_path / "page.md")["projected"]
+    plan = report("plan", *flags)
+    assert round(projected["picture_first_token_ms"]) == plan["projected_picture_ms"]
+    assert round(projected["decode_tokens_per_second"], 1) == plan["projected_tokens_per_second"]
+
+
 def test_every_default_model_has_a_shape_that_can_run(tmp_path):
     holders = [holder for recipe in builtin_recipes() for holder in (recipe, *recipe.boards.values())]
     for name in {holder.settings.model_path for holder in holders} - {None}:

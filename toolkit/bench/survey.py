@@ -73,9 +73,11 @@ def run_survey(settings: Settings, source: Source, runs: int) -> Survey:
             survey.stands_in = not target.on_board
             survey.model, folder = _shape(target, Path(scratch))
             survey.plan = plan = _plan(target, folder)
+            # Memory is planned for this machine, but a stand-in's SMs and clock say nothing of the board's speed.
+            of_board = replace(plan, target=replace(plan.target, on_board=target.on_board))
             survey.projected = {
-                "decode_tokens_per_second": plan.projected_tokens_per_second,
-                "picture_first_token_ms": plan.projected_picture_ms,
+                "decode_tokens_per_second": of_board.projected_tokens_per_second,
+                "picture_first_token_ms": of_board.projected_picture_ms,
                 "peak_bytes": planned_peak(plan),
                 "memory_taken_bytes": planned_peak(plan) if plan.budget.unified else None,
             }
