@@ -39,6 +39,10 @@ class TorchDevice(Device):
     def _gpu(self) -> int:
         return torch.cuda.current_device()
 
+    @cached_property
+    def _cuda(self) -> LibCuda:
+        return LibCuda()
+
     def reserve(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, device=self._name)
 
@@ -50,7 +54,13 @@ class TorchDevice(Device):
         return data.numpy().view(host_type(spec.dtype)).reshape(spec.shape)
 
     def upload(self, values: NDArray[Any], out: Tensor) -> None:
-        _bytes_of(out).copy_(_host_bytes(values), non_blocking=True)
+        if not (out.is_cuda and out.nbytes):
+            _bytes_of(out).copy_(_host_bytes(values))
+            return
+        # Every step waits for this, and the driver takes less of the host's time than making two tensors does.
+        data = np.ascontiguousarray(values)
+        assert data.nbytes == out.nbytes and out.is_contiguous()
+        self._cuda.call("cuMemcpyHtoDAsync_v2", out.data_ptr(), data.ctypes.data, data.nbytes, self.stream())
 
     def receive(self, buffer: Tensor, out: NDArray[Any]) -> None:
         _host_bytes(out).copy_(_bytes_of(buffer), non_blocking=True)

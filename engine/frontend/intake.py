@@ -60,8 +60,8 @@ class Intake:
         keep_replies(query, query.sampling.n, len(prompt.tokens), params.max_new_tokens)
         replies = []
         for choice, matcher in enumerate(self._matchers(query)):
-            seed = None if params.seed is None else (params.seed + choice) % _SEED_RANGE
-            reply = Reply(query, prompt, replace(params, seed=seed), self.tokenizer)
+            own = params if params.seed is None else replace(params, seed=(params.seed + choice) % _SEED_RANGE)
+            reply = Reply(query, prompt, own, self.tokenizer)
             if matcher:
                 paced = Paced(matcher)
                 reply.request.constraint, reply.request.is_ready = paced, paced.is_ready

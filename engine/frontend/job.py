@@ -1,10 +1,11 @@
 """Lets a thread or a task wait for the replies to its call."""
 
 import asyncio
-import threading
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Generator, Iterator
 from contextlib import suppress
+from functools import partial
+from queue import SimpleQueue
 
 from engine.errors import RequestError
 from engine.frontend.reply import Delta, Reply
@@ -25,13 +26,12 @@ class Job:
             reply.index, reply.wake = index, self._wake
 
     def __iter__(self) -> Generator[tuple[Reply, Delta], None, None]:
-        event = threading.Event()
+        signals: SimpleQueue[None] = SimpleQueue()  # It wakes a thread sooner than an event does.
         try:
             while self._open:
-                event.clear()
-                self._notify = event.set
+                self._notify = partial(signals.put, None)
                 if not self._ready:
-                    event.wait()
+                    signals.get()
                 yield from self._read()
         finally:
             self.abort()

@@ -20,6 +20,8 @@ from engine.specs.model import ModelSpec
 
 PADDING_TOKEN = array("i", (0, -1, 0, 0, 0, 0))
 PADDING_SEQUENCE = array("i", (0, 0, 0, 0))
+KEPT_VIEWS = 128
+"""The first shapes to be laid out are those of the graphs, which recur."""
 
 Words = TypeVar("Words", Buffer, NDArray[np.int32])
 
@@ -70,7 +72,7 @@ class Staging:
     def batch(self, shape: Shape) -> Batch:
         if (views := self._views.get(shape[:2])) is None:
             views = self._split(self._words, shape)
-            if shape.decodes == shape.tokens:  # the shapes of decode steps recur, and are few
+            if len(self._views) < KEPT_VIEWS:
                 self._views[shape[:2]] = views
         hosts = (
             [None] * 2 if self.uploaded is None else [HostBatch(*table) for table in self._split(self.uploaded, shape)]

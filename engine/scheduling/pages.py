@@ -7,6 +7,7 @@ can be reused, until its room is needed.
 from array import array
 from collections import OrderedDict
 from hashlib import blake2b
+from itertools import takewhile
 
 from engine.integers import ceil_div
 from engine.scheduling.caches import KindOfCache
@@ -33,12 +34,11 @@ class PagePool(KindOfCache):
 
     def prefix(self, request: Request, tokens: int) -> list[int]:
         """The cached pages that the request's first `tokens` begin with."""
-        found: list[int] = []
-        while self.reuse and len(found) < tokens // self.page_size:
-            if (page := self.page_of.get(self.key(request, len(found)))) is None:
-                break
-            found.append(page)
-        return found
+        count = tokens // self.page_size
+        if not (self.reuse and count):
+            return []
+        self.key(request, count - 1)  # and with it, those before it
+        return [self.page_of[key] for key in takewhile(self.page_of.__contains__, request.page_keys[:count])]
 
     def reusable(self, request: Request, tokens: int) -> int:
         return len(self.prefix(request, tokens)) * self.page_size
