@@ -18,8 +18,8 @@ struct AttentionArgs {
   float* parts;
   int* counters;
   int heads, kv_heads, window;
-  int first;       // the launch's first sequence, and token: all before it are decodes
-  int part_pages;  // a decode is not split finer than this
+  int first;                    // the launch's first sequence, and token: all before it are decodes
+  int part_pages;               // a decode is not split finer than this
   int token_parts, qkv_stride;  // for cached_attention.cu
   float scale, eps;
 };
@@ -28,9 +28,12 @@ struct AttentionArgs {
 template <class T, int D>
 INLINE void rotate_head(u16* head, const u16* norm, float eps, const float* rotation) {
   constexpr int N = D / 32;
-  float x[N], squares = 0;
+  float x[N], cos_and_sin[N], squares = 0;  // All is read before any is written, so that the loads wait together.
 #pragma unroll
-  for (int i = 0; i < N; i++) x[i] = T::low(head[32 * i + lane_id()]), squares += x[i] * x[i];
+  for (int i = 0; i < N; i++) {
+    x[i] = T::low(head[32 * i + lane_id()]), cos_and_sin[i] = rotation[32 * i + lane_id()];
+    squares += x[i] * x[i];
+  }
   if (norm) {
     const float factor = rsqrtf(warp_sum(squares) / D + eps);
 #pragma unroll
@@ -39,21 +42,22 @@ INLINE void rotate_head(u16* head, const u16* norm, float eps, const float* rota
 #pragma unroll
   for (int i = 0; i < N / 2; i++) {
     const int pair = 32 * i + lane_id();
-    const float cos = rotation[pair], sin = rotation[D / 2 + pair], first = x[i], second = x[N / 2 + i];
+    const float cos = cos_and_sin[i], sin = cos_and_sin[N / 2 + i], first = x[i], second = x[N / 2 + i];
     const u32 turned = T::pack(first * cos - second * sin, second * cos + first * sin);
     head[pair] = turned, head[D / 2 + pair] = turned >> 16;
   }
 }
 
-// One warp caches a key or a value, and leaves in `head` what a later fetch will see. Lanes keep the channels that
-// they had in `rotate_head`.
+// One warp caches a key or a value, and leaves in `head` what a later fetch will see. In int8, lanes keep the
+// channels that they had in `rotate_head`.
 template <class T, int D>
 INLINE void cache_head(const AttentionArgs& a, u16* head, int slot, int kv_head, bool is_value) {
   const u64 row = u64(slot) * a.kv_heads + kv_head;
   void* cache = is_value ? a.values : a.keys;
   if (!a.key_scales) {
+    __syncwarp();
 #pragma unroll
-    for (int i = lane_id(); i < D; i += 32) static_cast<u16*>(cache)[row * D + i] = head[i];
+    for (int i = 8 * lane_id(); i < D; i += 256) as<Vec>(static_cast<u16*>(cache) + row * D + i) = as<Vec>(head + i);
     return;
   }
   float largest = 1e-20f;

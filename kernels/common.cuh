@@ -25,6 +25,10 @@ INLINE int warp_count() { return blockDim.x >> 5; }
 INLINE int ceil_div(int a, int b) { return (a + b - 1) / b; }
 INLINE float infinity() { return __uint_as_float(0x7f800000); }
 
+// A value that all of a warp's lanes have. The shuffle shows the compiler that a branch on it never splits the warp.
+// On SM87, each __syncwarp that follows would otherwise wait for loads.
+INLINE int uniform(int value) { return __shfl_sync(WHOLE_WARP, value, 0); }
+
 template <class V>
 INLINE V& as(void* pointer) {
   return *static_cast<V*>(pointer);
@@ -95,10 +99,17 @@ struct Logits {
   // The best of those that rank after `last`. With none left, its index is `vocabulary`.
   INLINE Best best_after(const Best& last) const {
     Best best{-infinity(), vocabulary};
-#pragma unroll 8
-    for (int token = first; token < vocabulary; token += step) {
-      const float logit = row[token];
-      if (logit < last.score || (logit == last.score && token > last.index)) best.consider(logit, token);
+    constexpr int AT_ONCE = 8;
+    for (int start = first; start < vocabulary; start += AT_ONCE * step) {
+      float logits[AT_ONCE];
+#pragma unroll
+      for (int i = 0; i < AT_ONCE; i++) logits[i] = row[min(int(start + i * step), vocabulary - 1)];
+#pragma unroll
+      for (int i = 0; i < AT_ONCE; i++) {
+        const int token = start + i * step;
+        const bool is_after = logits[i] < last.score || (logits[i] == last.score && token > last.index);
+        if (is_after && token < vocabulary) best.consider(logits[i], token);
+      }
     }
     return best;
   }

@@ -44,7 +44,8 @@ struct ChunkMemory {
   float strength[CHUNK], log_decay[CHUNK];
 };
 
-INLINE float sigmoid(float x) { return 1 / (1 + expf(-x)); }
+INLINE float fast_exp(float x) { return fast_exp2(LOG2_E * x); }
+INLINE float sigmoid(float x) { return __fdividef(1, 1 + fast_exp(-x)); }
 
 // A pair of channels, and what it has last seen.
 template <class T>
@@ -139,7 +140,7 @@ INLINE void relate_tokens(ChunkMemory& m, bool keys) {
     products.add(rows, as_columns(m.heads[1]) + d);
   }
   products.each([&](int token, int earlier, float product) {
-    product = earlier <= token ? product * expf(m.log_decay[token] - m.log_decay[earlier]) : 0;
+    product = earlier <= token ? product * fast_exp(m.log_decay[token] - m.log_decay[earlier]) : 0;
     if (keys) m.overlaps[token][earlier] = product * m.strength[token];
     else m.attention[token][earlier] = T::pack(product, 0);
   });
@@ -167,9 +168,9 @@ INLINE void advance(ChunkMemory& m, Square<T> (&state)[HEAD / 16]) {
     results.add(operand, as_columns(m.heads[0]) + 16 * d);
     recalled.add(operand, as_columns(m.heads[1]) + 16 * d);
   }
-  results.each([&](int, int token, float& sum) { sum *= expf(m.log_decay[token]); });
+  results.each([&](int, int token, float& sum) { sum *= fast_exp(m.log_decay[token]); });
   recalled.each([&](int value, int token, float& sum) {
-    sum = m.strength[token] * (T::low(m.heads[2][token][first_value + value]) - expf(m.log_decay[token]) * sum);
+    sum = m.strength[token] * (T::low(m.heads[2][token][first_value + value]) - fast_exp(m.log_decay[token]) * sum);
   });
   recalled.as_operand(operand);
   written.add(operand, as_columns(m.inverse));
@@ -177,8 +178,8 @@ INLINE void advance(ChunkMemory& m, Square<T> (&state)[HEAD / 16]) {
   results.add(operand, as_columns(m.attention));
   results.each([&](int value, int token, float sum) { m.results[token][first_value + value] = sum; });
 
-  const float whole = m.log_decay[CHUNK - 1], decay = expf(whole);
-  written.each([&](int, int token, float& sum) { sum *= expf(whole - m.log_decay[token]); });
+  const float whole = m.log_decay[CHUNK - 1], decay = fast_exp(whole);
+  written.each([&](int, int token, float& sum) { sum *= fast_exp(whole - m.log_decay[token]); });
   written.as_operand(operand);
 #pragma unroll
   for (int d = 0; d < HEAD / 16; d++) {
@@ -277,4 +278,5 @@ INLINE void delta(const DeltaArgs& a) {
     }
   }
 }
-TYPED_KERNELS(delta, 256, DeltaArgs, delta<T>)
+// A block has 256 threads. With registers for twice as many, two share an SM, and each fills the other's waits.
+TYPED_KERNELS(delta, 512, DeltaArgs, delta<T>)

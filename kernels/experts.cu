@@ -3,7 +3,7 @@
 // The products here serve a few tokens; those of product.cu serve more.
 #include "linear.cuh"
 
-constexpr int MOST_EXPERTS = 512;
+constexpr int MOST_EXPERTS = 512, USUAL_EXPERTS = 128;
 
 struct RouteArgs {
   const float* logits;  // [tokens, stride]
@@ -16,8 +16,9 @@ struct RouteArgs {
 };
 
 // One warp, one token.
+template <int MOST>
 INLINE void choose(const RouteArgs& a, int token) {
-  constexpr int N = MOST_EXPERTS / 32;
+  constexpr int N = MOST / 32;
   float logits[N], top = -infinity(), total = 0;
 #pragma unroll
   for (int i = 0; i < N; i++) {
@@ -59,7 +60,7 @@ INLINE void route_tokens(const RouteArgs& a) {
   if (threadIdx.x == 0) placed_choices = placed_groups = 0;
   wait_for_previous();
   const int token = blockIdx.x * warp_count() + warp_id(), choices = a.tokens * a.fan;
-  if (token < a.tokens) choose(a, token);
+  if (token < a.tokens) a.experts <= USUAL_EXPERTS ? choose<USUAL_EXPERTS>(a, token) : choose<MOST_EXPERTS>(a, token);
   if (gridDim.x == 1) __syncthreads();
   else if (!arrives_last(a.counter, gridDim.x)) return;
 
