@@ -4,7 +4,8 @@
 
 Each row is a JSON object of EngineConfig's fields, and is compared with the model's own weights in float32. The text is
 Python's language reference (pydoc_data.topics, by the Python Software Foundation), read from the installed Python.
-A row may also hold `"int8_arithmetic": true`, for the reference form of what the kernels do in long prefills.
+A row may also hold `"int8_arithmetic": true`, for the reference form of what the kernels do in long prefills, and
+`"greedy": true`, to refine a split head as for a greedy request.
 `--against` takes such an object too, in place of the model's own weights.
 """
 
@@ -22,8 +23,9 @@ from torch import Tensor
 from engine.config import EngineConfig
 from engine.device.context import use_device
 from engine.memory.footprint import footprint
+from engine.memory.packing import GREEDY_SETS, REFINED_SETS
 from engine.memory.steps import SCORED_ROWS
-from engine.models.decoder import MOST_REFINED_ROWS, NativeDecoder
+from engine.models.decoder import MOST_REFINED_SETS, NativeDecoder
 from engine.models.weights import load_weights
 from engine.ops.interface import Batch
 from engine.ops.packed import Packed
@@ -52,7 +54,9 @@ def in_int8(exact, x, layer, out, norm=None, add=False):
     linear(x, layer, out, norm, add)
 
 
-def logprobs(config: EngineConfig, windows: Tensor, int8_arithmetic: bool = False) -> list[Tensor]:
+def logprobs(
+    config: EngineConfig, windows: Tensor, int8_arithmetic: bool = False, sets: int = REFINED_SETS
+) -> list[Tensor]:
     """[scored tokens, vocabulary] for each window."""
     spec, results = read_spec(config.model_path), []
     with use_device(config):
@@ -68,9 +72,9 @@ def logprobs(config: EngineConfig, windows: Tensor, int8_arithmetic: bool = Fals
             decoder.forward(batch)
             logits = torch.empty(LENGTH // 2, spec.vocab_size, device=config.device)
             step = SCORED_ROWS if "cuda" in config.backends else LENGTH
-            step = MOST_REFINED_ROWS if config.output_head == "split" else step
+            step = MOST_REFINED_SETS // sets if config.output_head == "split" else step
             for hidden, out in zip(decoder.hidden[SCORED].split(step), logits.split(step), strict=True):
-                decoder.logits(hidden, out, likeliest=True)
+                decoder.logits(hidden, out, sets)
             results.append(logits.log_softmax(1).cpu())
     return results
 
@@ -97,10 +101,11 @@ def main() -> None:
     for row in arguments.row or [{"quantization": "int8"}, {"quantization": "int4"}]:
         fields = dict(row)
         int8_arithmetic = fields.pop("int8_arithmetic", False)
+        sets = GREEDY_SETS if fields.pop("greedy", False) else REFINED_SETS
         config = replace(base, **fields)
         if read_spec(config.model_path).scheme and "quantization" not in row:
             config = replace(config, quantization="int8")  # as `toolkit serve` does
-        found = logprobs(config, windows, int8_arithmetic)
+        found = logprobs(config, windows, int8_arithmetic, sets)
         kl = torch.cat([(p.exp() * (p - q)).sum(1) for p, q in zip(expected, found, strict=True)]).mean()
         same = torch.cat([p.argmax(1) == q.argmax(1) for p, q in zip(expected, found, strict=True)]).float().mean()
         size = footprint(read_spec(config.model_path), replace(config, dtype="float16")).weights

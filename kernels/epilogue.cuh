@@ -2,7 +2,9 @@
 #pragma once
 #include "common.cuh"
 
-enum Epilogue { STORE, ADD, GATE, STORE_FLOAT };
+enum Epilogue { STORE, ADD, GATE, STORE_FLOAT, ADD_FLOAT };
+
+INLINE bool in_float(int epilogue) { return epilogue >= STORE_FLOAT; }
 
 // Every activation is x sigmoid(first x + third x^3 + fifth x^5). All zeros stand for none.
 struct ActivationArgs {

@@ -126,10 +126,12 @@ template <class T>
 INLINE void write_pair(const LinearArgs& a, u64 token, int row, float even, float odd, u32 before) {
   if (a.epilogue != GATE && !is_none(a.activation))
     even = activated(even, a.activation), odd = activated(odd, a.activation);
-  if (a.epilogue == STORE_FLOAT) {
+  if (in_float(a.epilogue)) {
     float* out = static_cast<float*>(a.out) + token * a.out_stride + row;
+    const bool has_odd = row + 1 < a.matrix.rows;
+    if (a.epilogue == ADD_FLOAT) even += out[0], odd += out[has_odd];
     out[0] = even;
-    if (row + 1 < a.matrix.rows) out[1] = odd;
+    if (has_odd) out[1] = odd;
     return;
   }
   u16* out = static_cast<u16*>(a.out) + token * a.out_stride;
@@ -137,14 +139,19 @@ INLINE void write_pair(const LinearArgs& a, u64 token, int row, float even, floa
   else as<u32>(out + row) = T::pack(even + T::low(before), odd + T::high(before));
 }
 
+// What low_rank.cu replaces, to add adapters. As a tile ends, a warp fills zeroed `sums` with what it gains.
+struct NoUpdate {
+  INLINE int begin_tile(int row, bool gated, bool wanted) const { return 0; }
+  INLINE void end_tile(float (&sums)[4], int begun, bool gated) const {}
+};
+
 // OCTETS is the tokens of one block, in eights. Grid: shares of the tiles, then groups of experts' choices.
-template <class T, int BITS, int OCTETS, bool EXPERTS = false>
-INLINE void linear(const LinearArgs& a) {
+template <class T, int BITS, int OCTETS, bool EXPERTS, int GROUP, class Update>
+INLINE void linear_in_groups(const LinearArgs& a, const Update& update) {
   constexpr int HALF = BITS == 4 ? 4 : 2;   // units in half a chunk; a chunk and the sums must fit 128 registers
   constexpr int PAD = BITS == 16 ? 32 : 8;  // puts the 16-byte reads of two tokens into different banks
   const MatrixView& m = a.matrix;
-  // The shuffle shows the compiler that a warp never diverges. On SM87, each __syncwarp would otherwise wait for loads.
-  const int warp = __shfl_sync(WHOLE_WARP, warp_id(), 0);
+  const int warp = uniform(warp_id());
   const int g = lane_id() >> 2, t = lane_id() & 3, split = 1 << a.split_shift;
   let_next_start();
   if (EXPERTS) wait_for_previous();  // which weights to read is not known before
@@ -163,7 +170,7 @@ INLINE void linear(const LinearArgs& a) {
   at.enter_slab(a);
   Unit<T, BITS> halves[2][HALF] = {};
   const auto load = [&](int half, int count) {
-    load_units(halves[half], m, group.expert, at.tile, at.unit + half * HALF, count - half * HALF);
+    load_units<GROUP>(halves[half], m, group.expert, at.tile, at.unit + half * HALF, count - half * HALF);
   };
   u32 bias = 0;
   const auto load_bias = [&] {
@@ -180,8 +187,9 @@ INLINE void linear(const LinearArgs& a) {
   wait_for_previous();
 
   for (int round = blockIdx.x; round * TILE < m.rows; round += gridDim.x * (warp_count() >> a.split_shift)) {
-    const int row = at.tile * TILE + 2 * g;
+    const int first_row = at.tile * TILE, row = first_row + 2 * g;
     const bool writes = leader && row < m.rows;
+    const auto begun = update.begin_tile(row, a.epilogue == GATE, writes);
     float sums[OCTETS][4] = {};
     u32 before[2 * OCTETS] = {};
 #pragma unroll
@@ -201,11 +209,14 @@ INLINE void linear(const LinearArgs& a) {
       for (bool more = true; more;) {
         const u16* x = input + (at.unit - at.slab) * UNIT + lane_column<BITS>(0);
         const int count = at.count(a);
-        const auto multiply_half = [&](int half) {
+        const auto multiply_first = [&](int half, int units) {
 #pragma unroll
           for (int i = 0; i < HALF; i++)
-            if (half * HALF + i < count)
-              multiply<OCTETS>(sums, halves[half][i], x + (half * HALF + i) * UNIT, pitch, tokens);
+            if (i < units) multiply<OCTETS>(sums, halves[half][i], x + (half * HALF + i) * UNIT, pitch, tokens);
+        };
+        const auto multiply_half = [&](int half) {  // With no branch between them, a whole half's units interleave.
+          if (BITS < 16 && count >= (half + 1) * HALF) multiply_first(half, HALF);
+          else multiply_first(half, count - half * HALF);
         };
         if constexpr (BITS == 16) {
           more = at.advance(a);
@@ -243,13 +254,26 @@ INLINE void linear(const LinearArgs& a) {
               sums[octet][3] += theirs.w;
         }
     }
+    float gained[4] = {};
+    if (leader && first_row < m.rows) update.end_tile(gained, begun, a.epilogue == GATE);
 #pragma unroll
     for (int i = 0; i < 2 * OCTETS; i++) {
       const int token = i / 2 * 8 + 2 * t + i % 2;
+      const auto result = [&](int r, float bias) {
+        return sums[i / 2][2 * r + i % 2] * Unit<T, BITS>::correction(r) + bias + gained[2 * r + i % 2];
+      };
       if (writes && token < tokens)
-        write_pair<T>(a, out_row(token), row, sums[i / 2][i % 2] * Unit<T, BITS>::correction(0) + T::low(bias),
-                      sums[i / 2][2 + i % 2] * Unit<T, BITS>::correction(1) + T::high(bias), before[i]);
+        write_pair<T>(a, out_row(token), row, result(0, T::low(bias)), result(1, T::high(bias)), before[i]);
     }
     load_bias();
   }
+}
+
+// In 4 bits, working out the scales' addresses would take a tenth of the instructions, so the usual group has own code.
+template <class T, int BITS, int OCTETS, bool EXPERTS = false, class Update = NoUpdate>
+INLINE void linear(const LinearArgs& a, const Update& update = {}) {
+  if constexpr (BITS == 4)
+    if (1 << a.matrix.group_shift == USUAL_GROUP)
+      return linear_in_groups<T, BITS, OCTETS, EXPERTS, USUAL_GROUP>(a, update);
+  linear_in_groups<T, BITS, OCTETS, EXPERTS, ANY_GROUP>(a, update);
 }

@@ -5,6 +5,7 @@
 #include "common.cuh"
 
 constexpr int TILE = 16, UNIT = 64;
+constexpr int ANY_GROUP = 0, USUAL_GROUP = 32;  // in 4 bits
 
 struct MatrixView {
   const u8* data;
@@ -68,8 +69,9 @@ struct Unit {
   }
 };
 
-// Loads `count` consecutive units of a tile, N at most, from one of a stack of matrices.
-template <class T, int BITS, int N>
+// Loads `count` consecutive units of a tile, N at most, from one of a stack of matrices. If the GROUP of columns that
+// share a scale is given, and no wider than a unit, the scales' addresses differ by constants.
+template <int GROUP = ANY_GROUP, class T, int BITS, int N>
 INLINE void load_units(Unit<T, BITS> (&units)[N], const MatrixView& m, int stacked, int tile, int first, int count) {
   const int g = lane_id() >> 2;
   if constexpr (BITS == 16) {
@@ -84,13 +86,15 @@ INLINE void load_units(Unit<T, BITS> (&units)[N], const MatrixView& m, int stack
     // Counts columns through the tiles, one after another.
     const u32 start = u32(stacked * m.rows / TILE + tile) * m.columns + first * UNIT;
     const u8* from = m.data + u64(start) * 2 * BITS + 16 * lane_id();
+    const u32 column = start + lane_column<BITS>(0);
 #pragma unroll
     for (int i = 0; i < N; i++) {
 #pragma unroll
       for (int r = 0; r < BITS / 4; r++) load_once(units[i].data[r], from + 128 * BITS * i + 512 * r, i < count);
-      const u32 pair = ((start + lane_column<BITS>(0) + i * UNIT) >> m.group_shift) * 8 + g;
-      load_constant<4>(units[i].scales, m.scales + u64(pair) * 4, i < count);
-      load_constant<BITS / 4>(units[i].zeros, m.zeros + u64(pair) * (BITS / 4), i < count);
+      u64 pair = ((column + i * UNIT) >> m.group_shift) * 8 + g;
+      if constexpr (GROUP != ANY_GROUP) pair = u64(column / GROUP * 8 + g) + i * UNIT / GROUP * 8;
+      load_constant<4>(units[i].scales, m.scales + pair * 4, i < count);
+      load_constant<BITS / 4>(units[i].zeros, m.zeros + pair * (BITS / 4), i < count);
     }
   }
 }

@@ -1,4 +1,4 @@
-// The `refine` op: adds a split head's low plane to logits that came from its high one.
+// The `refine` op: adds a split head's low plane to the likeliest logits that came from its high one.
 #include "linear.cuh"
 
 // Each quad of lanes gets the low plane's logit for a token of its own. The tensor cores do not care that the rows
@@ -39,25 +39,14 @@ INLINE void refine(const LinearArgs& a) {
     Best best = mine;
     best.merge_warp();
     if (quad == lane_id() >> 2) token = best.index;
-    if (mine.index == best.index) mine = own.best_after(best);
+    // The whole warp looks for the next of the lane that has given one up.
+    const Logits theirs{logits, vocabulary, best.index % own.step + lane_id() * own.step, 32 * own.step};
+    Best next = theirs.best_after(best);
+    next.merge_warp();
+    if (mine.index == best.index && best.index < vocabulary) mine = next;
   }
   const float low = low_logit<T>(a.matrix, min(token, vocabulary - 1), x);
   __syncwarp();
   if (lane_id() % 4 == 0 && token < vocabulary) logits[token] += low;
 }
 TYPED_KERNELS(refine, 256, LinearArgs, refine<T>)
-
-struct AddPlaneArgs {
-  const float* low;  // [rows, vocabulary]
-  float* logits;
-  int vocabulary, stride;
-};
-
-// After a product of the whole low plane. Grid: runs of tokens, rows.
-INLINE void add_low_logits(const AddPlaneArgs& a) {
-  wait_for_previous();
-  const u64 row = blockIdx.y;
-  const int token = blockIdx.x * blockDim.x + threadIdx.x;
-  if (token < a.vocabulary) a.logits[row * a.stride + token] += a.low[row * a.vocabulary + token];
-}
-KERNEL(add_plane, 256, AddPlaneArgs, add_low_logits)

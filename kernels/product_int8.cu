@@ -112,6 +112,12 @@ INLINE void round_input(const RoundedArgs& a) {
   else if ((warp - a.tokens) * TILE < a.matrix.rows) scale_tile<T, BITS>(a, warp - a.tokens);
 }
 
+// What a code of row r is multiplied by, where it lies. An odd row's nibble stays in the top of its byte.
+template <int BITS>
+INLINE constexpr u32 place_value(int r) {
+  return BITS == 4 && r ? 16 : 1;
+}
+
 // A unit's two int8 fragments. One integer multiply-add makes two weights, each with eight bits after the point.
 template <class T, int BITS>
 INLINE void widen(const Unit<T, BITS>& unit, const float (&to_fixed)[2], u32 (&fragments)[2][4]) {
@@ -119,11 +125,12 @@ INLINE void widen(const Unit<T, BITS>& unit, const float (&to_fixed)[2], u32 (&f
 #pragma unroll
   for (int r = 0; r < 2; r++) {
     const u32 step = nearest_bits(r ? T::high(unit.scales) : T::low(unit.scales), to_fixed[r]) - OFFSET_BITS;
-    const u32 start = (HALF - (unit.zeros >> BITS * r & TOP) * step) * BOTH;
+    const u32 mask = TOP * place_value<BITS>(r);
+    const u32 start = (HALF - (unit.zeros >> (BITS == 8 ? 8 * r : 0) & mask) * step) * BOTH;
 #pragma unroll
     for (int j = 0; j < 4; j++) {
-      const u32 word = BITS == 8 ? unit.data[r].word[j] : unit.data[0].word[j] >> 4 * r;
-      const u32 first = word & TOP * BOTH, second = BITS == 8 ? __byte_perm(word, 0, 0x4341) : word >> 8 & TOP * BOTH;
+      const u32 word = unit.data[BITS == 8 ? r : 0].word[j];
+      const u32 first = word & mask * BOTH, second = BITS == 8 ? __byte_perm(word, 0, 0x4341) : word >> 8 & mask * BOTH;
       fragments[j / 2][j % 2 * 2 + r] = __byte_perm(first * step + start, second * step + start, 0x7531);
     }
   }
@@ -135,27 +142,37 @@ struct RoundedStage {
   HeldWeights<BITS, S> weights[2];
 };
 
-// `values` and `scales` are where this lane's lie in the span.
+// `values` and `scales` are where this lane's lie in the span. While one octet is multiplied, the next is read and the
+// last is scaled. Short of registers, the compiler would have each wait for the other; the barrier keeps this order.
 template <class S>
 INLINE void multiply_span(Sums<S>& sums, const u32 (&weights)[2][S::TILES][2][4], const Span& span, u32 values,
                           u32 scales) {
-#pragma unroll
-  for (int octet = 0; octet < S::OCTETS; octet++) {
-    const Vec x[2] = {*at<Vec>(span.values[octet][0], values), *at<Vec>(span.values[octet][1], values)};
-    const float2 scale = *at<float2>(span.scales + 8 * octet, scales);
-    int exact[S::TILES][4];
-#pragma unroll
-    for (int i = 0; i < 4 * S::TILES; i++) exact[i / 4][i % 4] = OFFSET_BITS;
-#pragma unroll
-    for (int step = 0; step < 4; step++)
-#pragma unroll
-      for (int i = 0; i < S::TILES; i++)
-        mma_int8(exact[i], weights[step / 2][i][step % 2], x[step / 2].word[step % 2 * 2],
-                 x[step / 2].word[step % 2 * 2 + 1]);
+  int exact[2][S::TILES][4];
+  const auto read = [&](int octet, int unit) { return *at<Vec>(span.values[octet][unit], values); };
+  const auto scale = [&](int octet) {
+    const float2 by = *at<float2>(span.scales + 8 * octet, scales);
 #pragma unroll
     for (int i = 0; i < 4 * S::TILES; i++)
-      sums[i / 4][octet][i % 4] += __int_as_float(exact[i / 4][i % 4]) * (i % 2 ? scale.y : scale.x);
+      sums[i / 4][octet][i % 4] += __int_as_float(exact[octet % 2][i / 4][i % 4]) * (i % 2 ? by.y : by.x);
+  };
+  Vec x[2] = {read(0, 0), read(0, 1)};
+#pragma unroll
+  for (int octet = 0; octet < S::OCTETS; octet++) {
+#pragma unroll
+    for (int i = 0; i < 4 * S::TILES; i++) exact[octet % 2][i / 4][i % 4] = OFFSET_BITS;
+#pragma unroll
+    for (int unit = 0; unit < 2; unit++) {
+#pragma unroll
+      for (int step = 0; step < 2; step++)
+#pragma unroll
+        for (int i = 0; i < S::TILES; i++)
+          mma_int8(exact[octet % 2][i], weights[unit][i][step], x[unit].word[2 * step], x[unit].word[2 * step + 1]);
+      if (octet + 1 < S::OCTETS) x[unit] = read(octet + 1, unit);
+    }
+    if (octet > 0) scale(octet - 1);
+    __syncwarp();
   }
+  scale(S::OCTETS - 1);
 }
 
 // The grid is that of product.cuh, with no splits.
@@ -196,7 +213,8 @@ INLINE void product_int8(const RoundedArgs& a) {
   const u32 values = kept(sizeof(Vec) * lane_id()), scales = kept(sizeof(float2) * t);
   float to_fixed[S::TILES][2];
 #pragma unroll
-  for (int r = 0; r < 2 * S::TILES; r++) to_fixed[r / 2][r % 2] = __fdividef(256, row_scale(r));
+  for (int r = 0; r < 2 * S::TILES; r++)
+    to_fixed[r / 2][r % 2] = __fdividef(256 / place_value<BITS>(r % 2), row_scale(r));
 
   Sums<S> sums = {};
 #pragma unroll 1

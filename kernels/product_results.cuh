@@ -21,6 +21,7 @@ INLINE void finish_pair(const OutputArgs& o, u64 token, int row, float even, flo
   float values[2] = {even, odd};
   const int count = min(2, o.rows - row);
   u16* out = static_cast<u16*>(o.out) + token * o.stride;
+  float* floats = static_cast<float*>(o.out) + token * o.stride;
 #pragma unroll
   for (int r = 0; r < 2; r++)
     if (o.bias && r < count) values[r] += T::low(o.bias[row + r]);
@@ -32,11 +33,12 @@ INLINE void finish_pair(const OutputArgs& o, u64 token, int row, float even, flo
   for (int r = 0; r < 2; r++) {
     if (!is_none(o.activation)) values[r] = activated(values[r], o.activation);
     if (o.epilogue == ADD && r < count) values[r] += T::low(out[row + r]);
+    if (o.epilogue == ADD_FLOAT && r < count) values[r] += floats[row + r];
   }
 #pragma unroll
   for (int r = 0; r < 2; r++) {
     if (r >= count) return;
-    if (o.epilogue == STORE_FLOAT) static_cast<float*>(o.out)[token * o.stride + row + r] = values[r];
+    if (in_float(o.epilogue)) floats[row + r] = values[r];
     else out[row + r] = T::pack(values[r], 0);
   }
 }
@@ -101,11 +103,14 @@ INLINE void write_vectors(const OutputArgs& o, Sums<S>& sums, int row, int token
   }
 
   u16* out = static_cast<u16*>(o.out);
-  if (o.epilogue == STORE_FLOAT) {
+  if (in_float(o.epilogue)) {
     each_token(static_cast<float*>(o.out) + row, [&](int n, float* to) {
 #pragma unroll
-      for (int r = 0; r < ROWS; r += 4)
-        as<float4>(to + r) = {value(n, r), value(n, r + 1), value(n, r + 2), value(n, r + 3)};
+      for (int r = 0; r < ROWS; r += 4) {
+        const float4 was = o.epilogue == ADD_FLOAT ? as<float4>(to + r) : float4{};
+        as<float4>(to + r) = {was.x + value(n, r), was.y + value(n, r + 1), was.z + value(n, r + 2),
+                              was.w + value(n, r + 3)};
+      }
     });
     return;
   }

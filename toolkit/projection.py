@@ -17,7 +17,7 @@ OPERATIONS_PER_SM_CLOCK = 2048
 """Of an Orin's tensor cores, in 16 bits."""
 TENSOR_RATE_USED = 0.47
 TENSOR_RATE_USED_IN_INT8 = 0.57
-"""Both are of the 16-bit rate, and were measured with Orin's code on 8 SMs of an H200."""
+"""Both are of the 16-bit rate, and a little below what Orin's code reaches on 8 SMs of an H200."""
 READING_SECONDS = 0.035
 """To decode and resize the JPEG. A server's core took half as long; an Orin's is assumed to be slower."""
 

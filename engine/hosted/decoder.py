@@ -1,6 +1,5 @@
 """transformers' own decoder, as the runtime's `Decoder`. Each family's subclass adds what is particular to it."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch.nn.functional as F
@@ -12,7 +11,7 @@ from engine.device.context import current_device
 from engine.hosted.attention import HostedStep, paged
 from engine.hosted.weights import build
 from engine.memory.hosted import hosted_cache_buffers
-from engine.ops.interface import Addition, Batch, Ops
+from engine.ops.interface import Batch, Ops
 from engine.specs.model import ModelSpec
 
 NEVER = -1e9
@@ -48,7 +47,7 @@ class HostedDecoder:
     def embed(self, batch: Batch, sampled: Tensor) -> None:
         self._ops.embed(self._embedding, batch, sampled, self.history, self.hidden[: len(batch.tokens)])
 
-    def forward(self, batch: Batch, depth: int | None = None, early: Sequence[Addition] = ()) -> None:
+    def forward(self, batch: Batch, depth: int | None = None, early: Tensor | None = None) -> None:
         hidden = self.hidden[: len(batch.tokens)]
         step = self.step_class(self._hosted.layers, self._cache, batch.layout)
         hidden.copy_(self._run_layers(hidden, step, depth))
@@ -66,7 +65,7 @@ class HostedDecoder:
         normed: Tensor = output.last_hidden_state[0]
         return normed
 
-    def logits(self, hidden: Tensor, out: Tensor, likeliest: bool = False) -> None:
+    def logits(self, hidden: Tensor, out: Tensor, sets: int | None = None) -> None:
         vocabulary = len(self._head)
         out[:, :vocabulary] = F.linear(hidden, self._head)
         out[:, vocabulary:] = NEVER

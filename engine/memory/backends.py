@@ -47,7 +47,6 @@ class Scratch:
     unpacked: int = 0
     attention: int = 0
     logit_rows: int = 0
-    low_logits: int = 0
     choices: int = 0
     expert_results: int = 0
 
@@ -66,7 +65,6 @@ class Scratch:
             "attention_counters": BufferSpec((ATTENTION_PARTS,), "int32", zeroed=True),
             "sample_parts": BufferSpec((self.logit_rows, SAMPLE_PARTS, 4), "float32"),
             "sample_counters": BufferSpec((self.logit_rows,), "int32", zeroed=True),
-            "low_logits": BufferSpec((self.low_logits,), "float32"),
             "expert_results": BufferSpec((self.expert_results,), dtype),
             "chosen_experts": BufferSpec((self.choices,), "int32"),
             "choice_weights": BufferSpec((self.choices,), "float32"),
@@ -95,11 +93,10 @@ def scratch(spec: ModelSpec, config: EngineConfig) -> Scratch:
         normed=normed,
         partials=min(max(config.max_running_requests * REQUEST_PARTIALS, FEWEST_PARTIALS), MOST_PARTIALS),
         rounded=ROUNDED_BYTES if packs(spec, config) and not config.disable_int8_arithmetic else 0,
-        wide=max(tokens * 2 * inner, tower.wide) if has_cublas else 0,
+        wide=max(tokens * 2 * inner, tower.wide, 1) if has_cublas else 0,  # Also where experts are all that is gated.
         unpacked=min(largest_matrix, UNPACKED_ELEMENTS) if has_cublas and packs(spec, config) else 0,
         attention=ATTENTION_PARTS * partials,
         logit_rows=logit_rows(config),
-        low_logits=logit_rows(config) * spec.vocab_size if config.output_head == "split" else 0,
         choices=tokens * max((each.fan for each in spec.mixtures), default=0),
         expert_results=tokens * max((each.fan * (each.inner + width) for each in spec.mixtures), default=0),
     )

@@ -23,6 +23,8 @@ SLAB_COPIES, ROUNDED_SLAB_COPIES = 3, 6
 PLANE_BITS = 4
 REFINED_SETS, REFINED_IN_A_SET = 768, 8
 """The rows of a split head's low plane that a token reads. With 4,096 of them, SmolLM2-135M's KL is about 0.005."""
+GREEDY_SETS = 128
+"""So many serve where only the best token matters."""
 
 
 class Packing(NamedTuple):

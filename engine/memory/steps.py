@@ -13,6 +13,10 @@ USUAL_ALTERNATIVES = 20
 GRAPH_SEQUENCES = 8
 """The sequences that a prefill graph has room for."""
 PREFILL_GRAPH_TOKENS = (8, 16, 32, 64, 96, 128, 192, 256)
+LONG_PREFILL_GRAPH_TOKENS = (320, 384, 448, *range(512, 2049, 128))
+LONG_PREFILL_SHARE = 4
+"""A long graph takes a quarter of a step's budget at most. The budget follows the size of the GPU, and a small one
+needs longer for such a prefill than its host does, so it would only pay for the padding."""
 
 TOKEN_WORDS, SEQUENCE_WORDS, DRAW_WORDS = 6, 4, 12
 """The int32 words in a row of `Batch.tokens`, in one of `Batch.sequences`, and in a draw of the `sample` op."""
@@ -46,7 +50,11 @@ def graph_sizes(config: EngineConfig) -> tuple[list[int], list[int]]:
     largest = min(config.cuda_graph_max_bs, config.max_running_requests, budget)
     steps = (1, 2, 4, 8, 12, 16, 24, *range(32, 128, 16), *range(128, largest, 32))
     decode = [*(size for size in steps if size < largest), largest] if largest > 0 else []
-    return decode, [size for size in PREFILL_GRAPH_TOKENS if size <= budget]
+    short = [size for size in PREFILL_GRAPH_TOKENS if size <= budget]
+    # A long graph is captured on a real step, and FlashInfer's first plan of a shape is for a made-up one.
+    if "flashinfer" in (config.attention_backend, *config.backends):
+        return decode, short
+    return decode, short + [size for size in LONG_PREFILL_GRAPH_TOKENS if LONG_PREFILL_SHARE * size <= budget]
 
 
 def runner_buffers(spec: ModelSpec, config: EngineConfig) -> Buffers:

@@ -80,7 +80,7 @@ def encoder_buffers(spec: ModelSpec, config: EngineConfig) -> Buffers:
     additions = len(spec.vision.early_layers), config.chunked_prefill_size, spec.hidden_size
     return {
         "cache": BufferSpec((feature_cache_bytes(spec, config),), "uint8"),
-        "additions": BufferSpec(additions, config.dtype),
+        "additions": BufferSpec(additions, config.dtype, zeroed=True),
     }
 
 

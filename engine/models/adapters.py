@@ -32,7 +32,7 @@ class AdaptedOps:
         unmerged = read_unmerged(spec, config)
         _warn_of_other_chats(config)
         step = self._device.allocate(step_buffers(unmerged, config))
-        self._chosen, self._pairs = step["chosen"], step["pairs"]
+        self._chosen = step["chosen"]
         self._stages = list(self._device.pinned(BufferSpec((HOST_STAGES, len(self._chosen)), "int32")))
 
         held = self._device.allocate_each([low_rank_buffers(each, unmerged, config.dtype) for each in unmerged.ranks])
@@ -56,8 +56,9 @@ class AdaptedOps:
                     down *= norm_weight(matrix.after, originals[index])
                 for name, values in (("down", down), ("up", up)):
                     self._device.upload(values.astype(host_type(config.dtype)), buffers[name][index])
-            rows, eps = tuple(part.rows for part in matrix.parts), matrix.after.eps if matrix.after else None
-            self._layers[matrix.parts[0].module] = LowRank(buffers["down"], buffers["up"], rows, eps, layer.activation)
+            rows = tuple(part.rows for part in matrix.parts)
+            update = LowRank(buffers["down"], buffers["up"], rows, self._chosen, step["pairs"])
+            self._layers[matrix.parts[0].module] = update
 
     def __getattr__(self, op: str) -> Any:
         return getattr(self._ops, op)
@@ -73,17 +74,10 @@ class AdaptedOps:
         self._device.upload(stage, self._chosen[:tokens])
 
     def linear(self, x: Buffer, layer: Linear, out: Buffer, norm: Norm | None = None, add: bool = False) -> None:
-        if (update := self._layers.get(layer.module)) is None:
-            self._ops.linear(x, layer, out, norm, add)
-            return
-        assert (norm is None) == (update.eps is None)
-        tokens, pairs = len(x), None
-        if layer.gated:  # The update comes between the product and the gate.
-            pairs = self._pairs[: tokens * layer.weight.shape[0]].view(tokens, layer.weight.shape[0])
-            self._ops.linear(x, Linear(layer.weight, layer.bias), pairs, norm)
+        if update := self._layers.get(layer.module):
+            self._ops.adapted_linear(x, layer, update, out, norm, add)
         else:
             self._ops.linear(x, layer, out, norm, add)
-        self._ops.low_rank(x, update, self._chosen[:tokens], out, pairs)
 
 
 def _warn_of_other_chats(config: EngineConfig) -> None:

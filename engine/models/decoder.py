@@ -10,18 +10,19 @@ from engine.config import EngineConfig
 from engine.device.context import current_device
 from engine.device.interface import Buffer, Device
 from engine.memory.decoder import activation_buffers, history_buffers, mixer_buffers, pool_pages, rope_buffers, ropes
+from engine.memory.packing import REFINED_SETS
 from engine.models.activations import Activations
 from engine.models.layer_inputs import LayerInputs
 from engine.models.mixers import AttentionMixer, DeltaMixer, Mixer
 from engine.models.weights import LayerWeights, Weights
 from engine.ops.delta import Delta
-from engine.ops.interface import Addition, Attention, Batch, Linear, Norm, Ops, Rotary
+from engine.ops.interface import Attention, Batch, Linear, Norm, Ops, Rotary
 from engine.ops.packed import Packed
 from engine.specs.layers import AttentionSpec, DeltaSpec, LayerSpec
 from engine.specs.model import ModelSpec
 
-MOST_REFINED_ROWS = 4
-"""Each reads its own rows of a split head's low plane. For more, reading the whole plane once costs as little."""
+MOST_REFINED_SETS = 4 * REFINED_SETS
+"""Of all a step's rows together. For more, reading a split head's whole low plane once costs as little."""
 
 
 class _Angles(NamedTuple):
@@ -101,7 +102,7 @@ class NativeDecoder:
             assert batch.host
             self._inputs.look_up(batch.host.tokens[:, 0], self._activations(batch))
 
-    def forward(self, batch: Batch, depth: int | None = None, early: Sequence[Addition] = ()) -> None:
+    def forward(self, batch: Batch, depth: int | None = None, early: Buffer | None = None) -> None:
         self._prepare(batch)
         self._run_layers(batch, depth, early)
 
@@ -113,7 +114,7 @@ class NativeDecoder:
         for angles, rotation in zip(self._angles, step.rotations, strict=True):
             self.ops.rotary(angles.rotary, batch, rotation)
 
-    def _run_layers(self, batch: Batch, depth: int | None = None, early: Sequence[Addition] = ()) -> None:
+    def _run_layers(self, batch: Batch, depth: int | None = None, early: Buffer | None = None) -> None:
         step, first_borrower = self._activations(batch), self._spec.depth - self._spec.borrowing
         self._tap(0, step)
         for index, layer in enumerate(self._layers[:depth]):
@@ -132,9 +133,8 @@ class NativeDecoder:
                 self._inputs.take_in(index, layer.weights.own_input, step)
             if layer.weights.gain != 1:
                 self.ops.scale(step.hidden, layer.weights.gain)
-            for rows, features in early:
-                if index < len(features):
-                    self.ops.add(features[index], rows)
+            if early is not None and index < len(early):
+                self.ops.add(early[index, : len(step.hidden)], step.hidden)
             self._tap(index + 1, step)
 
     def _tap(self, layer: int, step: Activations) -> None:
@@ -142,11 +142,12 @@ class NativeDecoder:
             if tap.layer == layer:
                 self.ops.gather(step.hidden, tap.in_order[: len(step.hidden)], tap.out[: len(step.hidden)])
 
-    def logits(self, hidden: Buffer, out: Buffer, likeliest: bool = False) -> None:
+    def logits(self, hidden: Buffer, out: Buffer, sets: int | None = None) -> None:
         head, norm = self.weights.head, self.weights.norm
         self.ops.linear(hidden, head, out, norm)
         if isinstance(head.weight, Packed) and head.weight.low:
-            self.ops.refine(hidden, norm, head.weight.low, out, likeliest and len(hidden) <= MOST_REFINED_ROWS)
+            are_few = sets and sets * len(hidden) <= MOST_REFINED_SETS
+            self.ops.refine(hidden, norm, head.weight.low, out, sets if are_few else None)
         if self._spec.logit_cap:
             self.ops.cap(out, self._spec.logit_cap)
 

@@ -16,7 +16,7 @@ from engine.device.interface import Buffer
 from engine.memory.drafter import head_buffers
 from engine.models.decoder import NativeDecoder, Tap
 from engine.models.weights import Weights
-from engine.ops.interface import Addition, Batch, Linear, Norm, Ops
+from engine.ops.interface import Batch, Linear, Norm, Ops
 from engine.specs.drafter import DrafterSpec, EagleSpec
 
 
@@ -49,7 +49,7 @@ class Head(NativeDecoder, ABC):
         embedded = self._buffers["embedded"][: len(batch.tokens)]
         self.ops.embed(self.weights.embedding, batch, sampled, self.history, embedded)
 
-    def forward(self, batch: Batch, depth: int | None = None, early: Sequence[Addition] = ()) -> None:
+    def forward(self, batch: Batch, depth: int | None = None, early: Buffer | None = None) -> None:
         step, width = self._activations(batch), self._spec.hidden_size
         joined, embedded = step.view("joined", 2 * width), self._buffers["embedded"][: len(batch.tokens)]
         self.ops.normalise(embedded, self._weights_in.embedding_norm, joined[:, :width])

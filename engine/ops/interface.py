@@ -14,7 +14,7 @@ from engine.device.interface import Buffer
 from engine.ops.delta import Delta
 from engine.ops.loading import LOADING_OPS, LoadingOps
 from engine.ops.logits import LOGITS_OPS, LogitsOps
-from engine.ops.low_rank import LowRankOps
+from engine.ops.low_rank import LowRank
 from engine.ops.packed import Packed
 from engine.ops.tower import TOWER_OPS, TowerOps
 from engine.specs.layers import Activation
@@ -24,7 +24,7 @@ OPS = (
     "rotary",
     "linear",
     "refine",
-    "low_rank",
+    "adapted_linear",
     "add_norm",
     "add",
     "gather",
@@ -173,13 +173,6 @@ def sample_reference(place: int) -> int:
     return -1 - place
 
 
-class Addition(NamedTuple):
-    """What a picture adds to some rows of the residual stream after each of the decoder's first layers."""
-
-    rows: Buffer  # [tokens, width]
-    features: Buffer  # [layers, tokens, width]
-
-
 @runtime_checkable
 class Planned(Protocol):
     """An `attention` op that has work to do on the host for each step."""
@@ -188,7 +181,7 @@ class Planned(Protocol):
         """Called before a graph is captured on `batch`, and before each replay."""
 
 
-class Ops(TowerOps, LogitsOps, LoadingOps, LowRankOps, Protocol):
+class Ops(TowerOps, LogitsOps, LoadingOps, Protocol):
     def embed(
         self, table: Matrix, batch: Batch, sampled: Buffer, history: Buffer, out: Buffer, gain: float = 1
     ) -> None:
@@ -200,10 +193,15 @@ class Ops(TowerOps, LogitsOps, LoadingOps, LowRankOps, Protocol):
     def linear(self, x: Buffer, layer: Linear, out: Buffer, norm: Norm | None = None, add: bool = False) -> None:
         """Applies `layer` to `x`, after an RMS `norm` if given. `add` adds to `out`. `out` may be float32."""
 
-    def refine(self, x: Buffer, norm: Norm, low: Packed, logits: Buffer, likeliest: bool) -> None:
+    def adapted_linear(
+        self, x: Buffer, layer: Linear, update: LowRank, out: Buffer, norm: Norm | None = None, add: bool = False
+    ) -> None:
+        """`linear`, with each token's own `update` added before the gate. Only a gated layer may have an activation."""
+
+    def refine(self, x: Buffer, norm: Norm, low: Packed, logits: Buffer, sets: int | None) -> None:
         """Adds a split head's `low` plane to the float32 `logits` that its high one gave for the norm of `x`.
 
-        With `likeliest`, tokens are dealt to `REFINED_SETS` in turn, and only each set's best `REFINED_IN_A_SET` gain.
+        Given `sets`, a multiple of 8, tokens are dealt to them in turn, and each one's best `REFINED_IN_A_SET` gain.
         """
 
     def add_norm(self, x: Buffer, norm: Norm, out: Buffer) -> None:

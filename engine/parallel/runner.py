@@ -1,6 +1,6 @@
 """A runner for one rank. The decoder is the usual one: it is given a smaller model, and ops that sum over the ranks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from copy import copy
 from dataclasses import replace
 from functools import partial
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from engine.config import EngineConfig
 from engine.errors import OutpostError
-from engine.ops.interface import Addition, Experts, Linear, Norm, Ops
+from engine.ops.interface import Experts, Linear, Norm, Ops
 from engine.ops.select import Selection
 from engine.parallel.loader import ShareLoader, Summed
 from engine.parallel.team import Team
@@ -52,12 +52,8 @@ class RankRunner(Runner):
     def close(self) -> None:
         del self._graphs  # NCCL cannot end while a graph holds its work
 
-    def _run_layers(self, shape: Shape, early: Sequence[Addition]) -> None:
-        hidden = self.decoder.hidden[: shape.tokens]
-        added = hidden.new_zeros(max((len(features) for _, features in early), default=0), *hidden.shape)
-        for rows, features in early:
-            first = (rows.storage_offset() - hidden.storage_offset()) // hidden.shape[1]
-            added[: len(features), first : first + len(rows)] = features
+    def _run_layers(self, shape: Shape, early: Tensor | None) -> None:
+        added = self.decoder.hidden[:0] if early is None else early[:, : shape.tokens].contiguous()
         assert self._staging.uploaded is not None
         words = len(self._staging.uploaded)
         try:
@@ -71,7 +67,7 @@ class RankRunner(Runner):
         for values in (self._staging.words(words), hidden, added):
             if len(values):
                 self._team.share(values)
-        super()._run_layers(shape, [Addition(hidden, added)] if len(added) else [])
+        super()._run_layers(shape, added if len(added) else None)
 
 
 def summing(ops: Ops, team: Team) -> Ops:

@@ -13,6 +13,7 @@ from engine.frontend.intake import Intake
 from engine.frontend.parameters import Sampling
 from engine.frontend.query import Query
 from engine.media.prompt import Prompt
+from engine.paths import expanded
 from engine.text.template import ChatTemplate
 
 FORM = 'Write one object to a line, in UTF-8: {"prompt": "...", "images": ["a.jpg"], "expected": "..."}.'
@@ -90,7 +91,7 @@ def _case(path: Path, number: int, text: str) -> Case:
     except ValidationError as error:
         problems = "; ".join(": ".join([*map(str, each["loc"][:1]), each["msg"]]) for each in error.errors())
         raise OutpostError(f"{path}, line {number}: {problems}.", FORM) from error
-    images = tuple(path.parent / Path(name).expanduser() for name in line.images)
+    images = tuple(path.parent / expanded(name) for name in line.images)
     for image in images:
         if not image.is_file():
             raise OutpostError(f"{path}, line {number}: there is no file {image}.", "Give its path from that folder.")

@@ -17,6 +17,7 @@ import numpy as np
 from engine.device.context import current_device
 from engine.device.interface import Buffer, Device
 from engine.memory.drafter import pass_buffers, pass_host_buffers, vocabulary_buffers
+from engine.memory.packing import GREEDY_SETS
 from engine.memory.steps import logit_rows
 from engine.models.drafter import LoadedDrafter
 from engine.models.heads import Head, MtpHead
@@ -165,10 +166,10 @@ class _Vocabulary:
     def logits(self, hidden: Buffer) -> Buffer:
         logits = self._buffers["logits"][: len(hidden)]
         if not self._spec.has_map:
-            self._decoder.logits(hidden, logits[:, : self._spec.drafted_tokens], likeliest=True)
+            self._decoder.logits(hidden, logits[:, : self._spec.drafted_tokens], GREEDY_SETS)
             return logits
         own = self._buffers["own_logits"][: len(hidden)]
-        self._decoder.logits(hidden, own, likeliest=True)
+        self._decoder.logits(hidden, own, GREEDY_SETS)
         self._device.zero(logits)
         self._ops.mask(logits, self._buffers["allowed"])
         for row, values in enumerate(own):

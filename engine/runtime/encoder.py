@@ -10,7 +10,6 @@ from engine.device.context import current_device, is_out_of_memory
 from engine.device.interface import Buffer
 from engine.media.prompt import Piece
 from engine.memory.tower import encoder_buffers
-from engine.ops.interface import Addition
 from engine.runtime.features import FeatureCache
 from engine.runtime.protocols import Tower
 from engine.scheduling.request import Finish, Request
@@ -32,20 +31,22 @@ class Encoder:
         self.tower, self._device = tower, current_device(config)
         buffers = self._device.allocate(encoder_buffers(spec, config))
         self.cache = FeatureCache(self._device, buffers["cache"])
-        self._additions = buffers["additions"]
+        self.early = buffers["additions"] if len(buffers["additions"]) else None
+        """What the decoder is to add to the step's rows in its early layers. It is zero but for pictures' rows."""
+        self._early_rows = 0
         self.encoded = 0
         """How many pieces have been through the tower."""
 
-    def splice(self, step: list[Work], hidden: Buffer, failed: dict[Request, Finish]) -> list[Addition]:
+    def splice(self, step: list[Work], hidden: Buffer, failed: dict[Request, Finish]) -> Buffer | None:
         """Writes the features of the step's pictures over their placeholders' embeddings in `hidden`.
 
-        Returns what the decoder is to add in its early layers. A request that goes into `failed` must still run this
-        step, since others may be sharing the pages of the text before its picture.
+        Returns `early`, unless it is all zero. A request that goes into `failed` must still run this step, since
+        others may be sharing the pages of the text before its picture.
         """
-        early, added = [], 0
+        self._clear_early()
         wanted: dict[bytes, Piece] = {}
-        uses: dict[bytes, list[tuple[Buffer, slice]]] = {}
-        for piece, rows, part in _touched(step, hidden):
+        uses: dict[bytes, list[tuple[slice, slice]]] = {}
+        for piece, rows, part in _touched(step):
             wanted[piece.digest] = piece
             uses.setdefault(piece.digest, []).append((rows, part))
         for digest, features in self.features(list(wanted.values())):
@@ -55,14 +56,18 @@ class Encoder:
                 failed |= dict.fromkeys(holders, features)
                 continue
             for rows, part in uses[digest]:
-                self._device.copy(features[0, part], rows)
-                if len(features) > 1:
-                    kept = self._additions[:, added : added + len(rows)]
-                    for level, copy in zip(features[1:], kept, strict=True):
-                        self._device.copy(level[part], copy)
-                    early.append(Addition(rows, kept))
-                    added += len(rows)
-        return early
+                self._device.copy(features[0, part], hidden[rows])
+                if self.early is not None:
+                    self._early_rows = max(self._early_rows, rows.stop)
+                    for level, added in zip(features[1:], self.early, strict=True):
+                        self._device.copy(level[part], added[rows])
+        return self.early if self._early_rows else None
+
+    def _clear_early(self) -> None:
+        if self.early is not None and self._early_rows:
+            for added in self.early:
+                self._device.zero(added[: self._early_rows])
+            self._early_rows = 0
 
     def features(self, pieces: list[Piece]) -> Iterator[tuple[bytes, Buffer | Finish]]:
         """Each piece's digest, and its features or why it has none. The next piece's may overwrite them."""
@@ -97,13 +102,13 @@ class Encoder:
         return [each if fine else NOT_A_NUMBER for each, fine in zip(features, sound, strict=True)]
 
 
-def _touched(step: list[Work], hidden: Buffer) -> Iterator[tuple[Piece, Buffer, slice]]:
-    """Each piece that the step computes some of, with those rows of `hidden` and which of its tokens they are."""
+def _touched(step: list[Work]) -> Iterator[tuple[Piece, slice, slice]]:
+    """Each piece that the step computes some of, with those of the step's rows and which of its tokens they are."""
     first = 0
     for work in step:
         for span in work.request.spans:
             start, end = max(span.start, work.start), min(span.end, work.start + work.count)
             if start < end and isinstance(span, Piece):
                 shift, own = first - work.start, span.first - span.start
-                yield span, hidden[start + shift : end + shift], slice(start + own, end + own)
+                yield span, slice(start + shift, end + shift), slice(start + own, end + own)
         first += work.count

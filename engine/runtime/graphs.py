@@ -1,10 +1,10 @@
-"""CUDA graphs of the decoder's layers, for decode steps and short prefills."""
+"""CUDA graphs of the decoder's layers, for the steps whose launches could take the host longer than the device."""
 
 from functools import partial
 
 from engine.config import EngineConfig
-from engine.device.interface import Device, Graph
-from engine.memory.steps import GRAPH_SEQUENCES, graph_sizes
+from engine.device.interface import Buffer, Device, Graph
+from engine.memory.steps import GRAPH_SEQUENCES, PREFILL_GRAPH_TOKENS, graph_sizes
 from engine.ops.interface import Planned
 from engine.ops.select import Selection
 from engine.runtime.protocols import Decoder
@@ -24,7 +24,9 @@ class Graphs:
         staging: Staging,
         spec: ModelSpec,
         config: EngineConfig,
+        early: Buffer | None = None,
     ) -> None:
+        """The graphs of prefills always add `early`, so it must be zero for a step that has none."""
         waiting = ["attention", *(["experts"] if spec.mixtures else []), *(["delta"] if spec.recurrent else [])]
         replayable = not any(selection.backends[op] in READS_ON_THE_HOST for op in waiting)
         decode_sizes, prefill_sizes = graph_sizes(config) if replayable else ([], [])
@@ -35,7 +37,11 @@ class Graphs:
         self._decoder, self._staging = decoder, staging
         self._decode = [Shape(size, size, size, 1) for size in decode_sizes]
         self._prefill = [Shape(size, GRAPH_SEQUENCES, 0, size) for size in prefill_sizes]
-        self._graphs = {shape: self._capture(shape) for shape in self._decode + self._prefill}
+        self._graphs = {shape: self._capture(shape, None) for shape in self._decode}
+        self._waiting = {shape for shape in self._prefill if shape.tokens not in PREFILL_GRAPH_TOKENS}
+        """Long prefills are captured when they first come, which spares the start their time."""
+        self._graphs |= {shape: self._capture(shape, early) for shape in self._prefill if shape not in self._waiting}
+        self._early = early
 
     def pad(self, shape: Shape) -> Shape:
         """The smallest captured shape with room for this one, or else this one."""
@@ -44,18 +50,23 @@ class Graphs:
                 return captured
         return shape
 
-    def run(self, shape: Shape) -> None:
-        if graph := self._graphs.get(shape):
+    def run(self, shape: Shape, early: Buffer | None = None) -> None:
+        graph = self._graphs.get(shape)
+        if graph and (early is None or (early is self._early and shape in self._prefill)):
             if self._planned:
                 self._planned.plan(self._staging.batch(shape))
             graph.replay()
-        else:
-            self._decoder.forward(self._staging.batch(shape))
+            return
+        batch = self._staging.batch(shape)
+        self._decoder.forward(batch, early=early)
+        if shape in self._waiting:
+            self._waiting.remove(shape)
+            self._graphs[shape] = self._device.capture(partial(self._decoder.forward, batch, early=self._early))
 
-    def _capture(self, shape: Shape) -> Graph:
+    def _capture(self, shape: Shape, early: Buffer | None) -> Graph:
         batch = self._staging.upload([], shape, {}).batch
         if self._planned:
             self._planned.plan(batch)
-        self._decoder.forward(batch, depth=self._telling_depth)
+        self._decoder.forward(batch, self._telling_depth, early)
         self._device.synchronize()
-        return self._device.capture(partial(self._decoder.forward, batch))
+        return self._device.capture(partial(self._decoder.forward, batch, early=early))

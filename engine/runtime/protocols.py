@@ -1,6 +1,5 @@
 """What the runtime asks of a model, be it native or hosted."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
@@ -8,7 +7,7 @@ from numpy.typing import NDArray
 from engine.device.interface import Buffer
 from engine.models.adapters import AdaptedOps
 from engine.models.drafter import LoadedDrafter
-from engine.ops.interface import Addition, Batch
+from engine.ops.interface import Batch
 from engine.specs.vision import Form
 
 
@@ -23,11 +22,14 @@ class Decoder(Protocol):
     def history(self) -> Buffer:
         """int32: the id of the token in each cache slot."""
 
-    def forward(self, batch: Batch, depth: int | None = None, early: Sequence[Addition] = ()) -> None:
-        """Runs the layers, or the first `depth` of them."""
+    def forward(self, batch: Batch, depth: int | None = None, early: Buffer | None = None) -> None:
+        """Runs the layers, or the first `depth` of them.
 
-    def logits(self, hidden: Buffer, out: Buffer, likeliest: bool = False) -> None:
-        """`out` is float32 [rows, vocabulary]. With `likeliest`, those of unlikely tokens may be rough."""
+        `early` is [layers, tokens or more, width]: what pictures add to `hidden` after each of the first layers.
+        """
+
+    def logits(self, hidden: Buffer, out: Buffer, sets: int | None = None) -> None:
+        """`out` is float32 [rows, vocabulary]. Given the `refine` op's `sets`, unlikely tokens' may be rough."""
 
 
 class Tower(Protocol):

@@ -1,14 +1,15 @@
 """Runs steps on the device. `forward` and `sample` only queue work; `read` waits for it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from engine.config import PAGE_SIZE, EngineConfig
 from engine.device.context import current_device
+from engine.device.interface import Buffer
 from engine.integers import ceil_div
 from engine.memory.decoder import pool_pages
+from engine.memory.packing import GREEDY_SETS, REFINED_SETS
 from engine.memory.steps import SCORED_ROWS, logit_rows, runner_buffers, runner_host_buffers
-from engine.ops.interface import Addition
 from engine.ops.select import Selection
 from engine.runtime.drafting import DraftRunner
 from engine.runtime.encoder import Encoder
@@ -65,7 +66,8 @@ class Runner:
         self._done = device.event()
         self._places: dict[Request, int] = {}
         self._warm_up(spec, config)
-        self._graphs = Graphs(device, self.decoder, selection, self._staging, spec, config)
+        early = self.encoder.early if self.encoder and config.tp_size == 1 else None  # Other ranks are sent copies.
+        self._graphs = Graphs(device, self.decoder, selection, self._staging, spec, config, early)
 
     def forward(self, step: list[Work]) -> Flight:
         """Queues everything up to the logits."""
@@ -78,7 +80,7 @@ class Runner:
         wanted = [work for work in step if not self._only_caches(work)]
         shape = self._graphs.pad(shape_of(step)) if len(wanted) == len(step) else shape_of(step)
         flight = self._embed(step, shape)
-        early = self.encoder.splice(step, self.decoder.hidden, flight.failed) if self.encoder else []
+        early = self.encoder.splice(step, self.decoder.hidden, flight.failed) if self.encoder else None
         if self._drafting:
             self._drafting.keep_pictures(step)
         if len(wanted) == len(step):
@@ -159,11 +161,8 @@ class Runner:
                 count += work.samples
         return Flight(step, staged, places)
 
-    def _run_layers(self, shape: Shape, early: Sequence[Addition]) -> None:
-        if early:
-            self.decoder.forward(self._staging.batch(shape), early=early)
-        else:
-            self._graphs.run(shape)
+    def _run_layers(self, shape: Shape, early: Buffer | None) -> None:
+        self._graphs.run(shape, early)
 
     def _head(self, flight: Flight) -> None:
         staged = flight.staged
@@ -173,8 +172,8 @@ class Runner:
             else:
                 rows = self._sampled_from[: staged.count]
                 self.ops.gather(self.decoder.hidden, staged.sources, rows)
-            likeliest = self._head_is_split and all(request.takes_likely_tokens for request in flight.places)
-            self.decoder.logits(rows, self._logits[: staged.count], likeliest)
+            sets = _sets_to_refine(flight.places) if self._head_is_split else None
+            self.decoder.logits(rows, self._logits[: staged.count], sets)
 
     def _score_prompt(self, work: Work, first: int) -> None:
         """Scores the prompt tokens that follow those of `work`, whose rows begin at `first`. Waits for the device."""
@@ -200,3 +199,11 @@ class Runner:
         self._head(flight)
         self.sample(flight, {})
         list(self.read(flight))
+
+
+def _sets_to_refine(requests: Collection[Request]) -> int | None:
+    """Of a split head. None is every token."""
+    if not all(request.takes_likely_tokens for request in requests):
+        return None
+    take_the_best = all(each.params.temperature == 0 and not each.params.penalised for each in requests)
+    return GREEDY_SETS if take_the_best else REFINED_SETS

@@ -66,7 +66,7 @@ def check_ops(config: EngineConfig) -> list[str]:
         Path(folder, "config.json").write_text(json.dumps(SCRATCH_MODEL | {"head_dim": head_dims[-1]}))
         spec = read_spec(folder)
     config = replace(config, context_length=512, max_total_tokens=512, chunked_prefill_size=256)
-    config = replace(config, quantization="int4", output_head="split")
+    config = replace(config, quantization="int4")
     expected, passed = read_expected(), {}
     with use_device(config) as device:
         selection = select_ops(config, spec)

@@ -69,15 +69,23 @@ def _product(trial: Trial, bits: int, tokens: int, rows: int, columns: int, desc
     return Result(f"{bits} bits, {tokens} tokens, {description}", trial.read(out), period)
 
 
-def low_rank(trial: Trial) -> Iterator[Result]:
-    chosen, columns, rank = trial.ints([2, 0, 1, 1, 0, 2, 2, 1, 1]), 160, 16
-    for part_rows, gated in (((48, 16, 16), False), ((32, 32), True)):
-        down, up = trial.normal(2, len(part_rows) * rank, columns) / 16, trial.normal(2, sum(part_rows), rank) / 4
-        layer = LowRank(trial.send(down), trial.send(up), part_rows, 1e-2, "silu" if gated else "none")
-        x, base = (trial.send(trial.normal(len(chosen), width)) for width in (columns, sum(part_rows)))
-        out = trial.blank(len(chosen), part_rows[0]) if gated else base
-        trial.ops.low_rank(x, layer, chosen, out, base if gated else None)
-        yield Result("gated" if gated else "three parts", trial.read(out))
+def adapted_linear(trial: Trial) -> Iterator[Result]:
+    for bits in BITS:
+        yield _adapted(trial, bits, tokens=3, part_rows=(32, 32))
+    yield _adapted(trial, 4, tokens=3, part_rows=(48, 16, 16))
+    yield _adapted(trial, 16, tokens=9, part_rows=(32, 32))
+    yield _adapted(trial, 16, tokens=9, part_rows=(48, 16, 16))
+
+
+def _adapted(trial: Trial, bits: int, tokens: int, part_rows: tuple[int, ...]) -> Result:
+    rows, columns, rank, gated = sum(part_rows), 192, 16, len(part_rows) == 2
+    layer = Linear(trial.matrix(np.arange(rows), columns, bits), None, gated, "silu" if gated else "none")
+    down, up = trial.normal(2, len(part_rows) * rank, columns) / 16, trial.normal(2, rows, rank) / 4
+    chosen = trial.ints([2, 0, 1, 1, 0, 2, 2, 1, 1])
+    update = LowRank(trial.send(down), trial.send(up), part_rows, chosen, trial.blank(tokens * rows))
+    x, out = trial.send(trial.normal(tokens, columns)), trial.blank(tokens, rows // 2 if gated else rows)
+    trial.ops.adapted_linear(x, layer, update, out, trial.norm(columns))
+    return Result(f"{bits} bits, {tokens} tokens, {len(part_rows)} parts", trial.read(out))
 
 
 def add_norm(trial: Trial) -> Iterator[Result]:
@@ -141,4 +149,4 @@ def attention(trial: Trial) -> Iterator[Result]:
             yield Result(f"heads of {head_dim}, borrowed", found, (tokens, heads, period))
 
 
-CASES: tuple[Cases, ...] = (embed, rotary, linear, low_rank, add_norm, add, gather, experts, attention)
+CASES: tuple[Cases, ...] = (embed, rotary, linear, adapted_linear, add_norm, add, gather, experts, attention)

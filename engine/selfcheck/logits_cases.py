@@ -39,9 +39,9 @@ def refine(trial: Trial) -> Iterator[Result]:
     low = trial.filled(trial.empty_packed(vocabulary, columns, PLANE_BITS), np.arange(vocabulary) % ROW_PERIOD)
     x, norm = trial.send(trial.normal(1, columns)), trial.norm(columns)
     coarse = trial.random.permutation(vocabulary)[None] / vocabulary
-    for name, likeliest in (("the likeliest tokens", True), ("every token", False)):
+    for name, sets in (("the likeliest tokens", REFINED_SETS), ("every token", None)):
         logits = trial.send(coarse, "float32")
-        trial.ops.refine(x, norm, low, logits, likeliest)
+        trial.ops.refine(x, norm, low, logits, sets)
         yield Result(name, (trial.read(logits) - coarse)[:, :: ROW_PERIOD + 2].astype(np.float32))
 
 

@@ -159,7 +159,7 @@ def test_running_out_of_memory_fails_the_request_and_not_the_engine(checkpoint, 
     (prompt,) = prompts(40)
     with running(checkpoint[0]) as core:
         with monkeypatch.context() as patch:
-            patch.setattr(NativeDecoder, "forward", lambda *_: throw(error))
+            patch.setattr(NativeDecoder, "forward", lambda *_, **__: throw(error))
             (failed,) = run(core, Job(prompt))
         (after,) = run(core, Job(prompt))
     assert failed.finish.status == 503 and "Memory ran out" in failed.finish.message
@@ -169,7 +169,7 @@ def test_running_out_of_memory_fails_the_request_and_not_the_engine(checkpoint, 
 
 def test_any_other_failure_ends_every_request_and_the_engine(checkpoint, monkeypatch):
     with running(checkpoint[0], max_running_requests=1) as core:
-        monkeypatch.setattr(NativeDecoder, "forward", lambda *_: throw(RuntimeError("illegal address")))
+        monkeypatch.setattr(NativeDecoder, "forward", lambda *_, **__: throw(RuntimeError("illegal address")))
         jobs = run(core, Job([5]), Job([6]))
         assert all(job.finish.status == 500 and "illegal address" in job.finish.message for job in jobs)
         assert isinstance(core.failure, RuntimeError)

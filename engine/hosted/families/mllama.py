@@ -1,7 +1,5 @@
 """Llama 3.2 Vision. `hosted/crossing.py` says how its pictures come to be in the paged cache."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor, nn
 
@@ -10,12 +8,12 @@ from engine.hosted.crossing import CrossingStep, find_text
 from engine.hosted.decoder import HostedDecoder
 from engine.hosted.tower import TiledTower
 from engine.hosted.weights import build
-from engine.ops.interface import Addition, Batch
+from engine.ops.interface import Batch
 from engine.specs.model import ModelSpec
 
 
 class MllamaDecoder(HostedDecoder):
-    def forward(self, batch: Batch, depth: int | None = None, early: Sequence[Addition] = ()) -> None:
+    def forward(self, batch: Batch, depth: int | None = None, early: Tensor | None = None) -> None:
         tower = self._hosted.tower
         if tower is None:
             super().forward(batch, depth, early)

@@ -1,4 +1,4 @@
-"""The reference's `linear` and `experts`, which for a few tokens multiply by packed weights without unpacking them."""
+"""The reference's products, which for a few tokens multiply by packed weights without unpacking them."""
 
 from types import SimpleNamespace
 
@@ -9,14 +9,14 @@ from engine.errors import OutpostError
 from engine.memory.packing import packs
 from engine.ops.cpu.blocked import Blocked, block_rows
 from engine.ops.packed import Packed
-from engine.ops.reference.decoder import DecoderReference
+from engine.ops.reference.low_rank import LowRankReference
 from engine.specs.model import ModelSpec
 
 MOST_TOKENS = 64
 """For more, it pays to unpack the weights and multiply in float32."""
 
 
-class CpuProducts(DecoderReference):
+class CpuProducts(LowRankReference):
     def slab_product(self, x: Tensor, slab: Packed) -> Tensor:
         if isinstance(slab, Blocked) and len(x) <= MOST_TOKENS:
             return slab.multiply(x)
@@ -32,4 +32,4 @@ def load(config: EngineConfig, spec: ModelSpec | None) -> SimpleNamespace:
         if config.dtype != "float32":
             raise OutpostError(f"It does not take quantised weights in {config.dtype}.", "Leave out --dtype.")
     products = CpuProducts()
-    return SimpleNamespace(linear=products.linear, experts=products.experts)
+    return SimpleNamespace(linear=products.linear, adapted_linear=products.adapted_linear, experts=products.experts)

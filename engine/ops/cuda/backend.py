@@ -40,8 +40,8 @@ class CudaOps(TowerKernels):
         self._kernels, self._dtype = kernels, dtype
         buffers = device.allocate(sizes.buffers(dtype))
         self.linear = LinearLauncher(kernels, buffers, dtype)
-        self.low_rank = LowRankLauncher(kernels, dtype)
-        self.refine = RefineLauncher(kernels, self.linear, buffers, dtype)
+        self.adapted_linear = LowRankLauncher(kernels, self.linear, dtype)
+        self.refine = RefineLauncher(kernels, self.linear, dtype)
         self.add_norm = self.linear.add_norm
         self.experts = ExpertsLauncher(kernels, self.linear, buffers, dtype)
         attention = AttentionLauncher(kernels, buffers, dtype)
@@ -108,7 +108,7 @@ def declined(spec: ModelSpec) -> dict[str, str]:
                 f"each KV head; this model has {attention.head_dim} and {attention.group}."
             )
     if spec.hidden_size % 8 or any(mlp.inner % 8 for mlp in spec.mlps):
-        for op in ("embed", "linear", "add_norm", "add", "gather"):
+        for op in ("embed", "linear", "adapted_linear", "add_norm", "add", "gather"):
             reasons[op] = "the kernels take widths that are multiples of 8."
     if any(
         each.count > MOST_EXPERTS or each.fan > LARGEST_FAN or each.inner % 64 or spec.hidden_size % 64

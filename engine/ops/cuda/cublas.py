@@ -18,7 +18,7 @@ from engine.ops.interface import Linear, Matrix
 from engine.ops.packed import Packed
 from engine.ops.reference.decoder import ACTIVATIONS as TORCH_ACTIVATIONS
 
-OUR_TOKENS = {16: 32, 8: 128, 4: 512}
+OUR_TOKENS = {16: 32, 8: 128, 4: 320}
 """By bits, the most tokens at which our kernels are faster. Going through cuBLAS costs a packed weight four more
 bytes, written and read back in 16 bits, and the host more launches."""
 

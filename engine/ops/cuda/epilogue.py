@@ -7,7 +7,7 @@ from engine.ops.cuda.structs import fields
 from engine.ops.interface import Linear
 from engine.specs.layers import Activation
 
-STORE, ADD, GATE, STORE_FLOAT = range(4)
+STORE, ADD, GATE, STORE_FLOAT, ADD_FLOAT = range(5)
 
 
 class ActivationArgs(Structure):
@@ -26,5 +26,9 @@ ACTIVATIONS: dict[Activation, ActivationArgs] = {
 
 def epilogue_of(layer: Linear, out: Buffer, add: bool) -> int:
     in_float32 = out.itemsize == 4
-    assert [layer.gated, add, in_float32].count(True) <= 1, "the kernels gate, add or write float32, but only one"
-    return GATE if layer.gated else ADD if add else STORE_FLOAT if in_float32 else STORE
+    if layer.gated:
+        assert not (add or in_float32), "the kernels only store what they gate, in 16 bits"
+        return GATE
+    if in_float32:
+        return ADD_FLOAT if add else STORE_FLOAT
+    return ADD if add else STORE

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from engine.device.interface import Buffer
 from engine.integers import ceil_div
 from engine.memory.packing import TILE_ROWS, UNIT_COLUMNS
-from engine.ops.cuda.epilogue import ACTIVATIONS, ADD, STORE, STORE_FLOAT, ActivationArgs, epilogue_of
+from engine.ops.cuda.epilogue import ACTIVATIONS, ADD, ADD_FLOAT, STORE, STORE_FLOAT, ActivationArgs, epilogue_of
 from engine.ops.cuda.kernels import SHARED_MEMORY, Kernels
 from engine.ops.cuda.product import ProductLauncher, describe_output
 from engine.ops.cuda.product_int8 import RUN_TOKENS, Int8Launcher
@@ -18,6 +18,7 @@ from engine.ops.packed import Packed
 OCTET = 8
 """Tokens in one tensor-core product."""
 FEW_TOKENS = 2 * OCTET
+MOST_WARPS = 16
 PREFETCH_BYTES = 16 << 10
 TAIL_NANOSECONDS = 5000
 """What it costs to launch a further norm and product."""
@@ -52,11 +53,14 @@ class LinearPlan(NamedTuple):
 
 
 @cache
-def plan(rows: int, columns: int, bits: int, tokens: int, normed: bool, sm_count: int, overlaps: bool) -> LinearPlan:
+def plan(
+    rows: int, columns: int, bits: int, tokens: int, normed: bool, sm_count: int, overlaps: bool, spared: int = 0
+) -> LinearPlan:
+    """It leaves `spared` bytes of shared memory."""
     tiles, units = ceil_div(rows, TILE_ROWS), columns // UNIT_COLUMNS
     # A few tiles more than SMs are better doubled up on some SMs than left for a second round on all.
     blocks = tiles if 2 * tiles <= 3 * sm_count and units <= 32 else min(tiles, sm_count)
-    work, warps = ceil_div(tiles, blocks) * units, 16
+    work, warps = ceil_div(tiles, blocks) * units, MOST_WARPS
     if overlaps and work <= 32:
         # Sixteen warps take all of an SM's registers. Fewer leave room for the next kernel to load its weights.
         warps = 4 if work <= 16 and not normed else 8
@@ -67,19 +71,28 @@ def plan(rows: int, columns: int, bits: int, tokens: int, normed: bool, sm_count
         """A warp's units, and about two more for each tile that it finishes."""
         return ceil_div(ceil_div(tiles, blocks), warps >> shift) * (ceil_div(units, 1 << shift) + 2)
 
-    prefetch = PREFETCH_BYTES if overlaps and tiles > 2 * sm_count else 0
-    return lay_out(columns, bits, tokens, normed, blocks, warps, min(range(warps.bit_length()), key=steps), prefetch)
+    prefetch = PREFETCH_BYTES if overlaps and bits > 4 and tiles > 2 * sm_count else 0
+    split_shift = min(range(warps.bit_length()), key=steps)
+    return lay_out(columns, bits, tokens, normed, blocks, warps, split_shift, prefetch, SHARED_MEMORY - spared)
 
 
 def lay_out(
-    columns: int, bits: int, tokens: int, normed: bool, blocks: int, warps: int, split_shift: int, prefetch: int
+    columns: int,
+    bits: int,
+    tokens: int,
+    normed: bool,
+    blocks: int,
+    warps: int,
+    split_shift: int,
+    prefetch: int,
+    room: int,
 ) -> LinearPlan:
-    """Fits a block's input into shared memory, as kernels/linear.cu arranges it."""
+    """Fits a block's input into `room` bytes of shared memory, as kernels/linear.cu arranges it."""
     block_tokens = OCTET if tokens <= OCTET else FEW_TOKENS
     units = columns // UNIT_COLUMNS
     fixed = warps * block_tokens * 64 + tokens * (64 if bits == 16 else 16)
-    fuses_norm = normed and fixed + 2 * (tokens + 1) * columns <= SHARED_MEMORY
-    slab_units = ceil_div(units, ceil_div(units, (SHARED_MEMORY - fixed) // (2 * UNIT_COLUMNS * tokens)))
+    fuses_norm = normed and fixed + 2 * (tokens + 1) * columns <= room
+    slab_units = ceil_div(units, ceil_div(units, (room - fixed) // (2 * UNIT_COLUMNS * tokens)))
     stage_shift = min(max(warps // tokens, 1), 8).bit_length() - 1
     shared = fixed + 2 * (tokens * slab_units * UNIT_COLUMNS + (columns if fuses_norm else 0))
     return LinearPlan(block_tokens, blocks, warps, split_shift, stage_shift, slab_units, prefetch, shared, fuses_norm)
@@ -115,7 +128,7 @@ class LinearLauncher:
             return
         if order is not None:
             x, norm = self.prepare(x, norm, order), None
-        if self._cublas and self._cublas.is_faster(layer, bits, tokens, add):
+        if self._cublas and epilogue != ADD_FLOAT and self._cublas.is_faster(layer, bits, tokens, add):
             self._cublas(self.prepare(x, norm), layer, out, add)
             return
 
@@ -124,7 +137,9 @@ class LinearLauncher:
             how = plan(rows, columns, bits, tokens, norm is not None, kernels.sm_count, kernels.overlaps)
             # Past one octet, the product kernel is faster unless the whole input fits shared memory.
             if tokens <= OCTET or how.slab_units * UNIT_COLUMNS >= columns:
-                self._few_tokens(x, layer, out, norm, epilogue, how)
+                args = self.few_tokens_args(x, layer, out, norm, epilogue, how)
+                name = f"linear_{bits}_{how.block_tokens}_{self._dtype}"
+                kernels.launch("linear", name, (how.blocks, 1, 1), 32 * how.warps, args, how.shared)
                 return
         matrix, output = describe(weight)[0], describe_output(out, rows, epilogue, layer.activation, layer.bias)
         if int8:
@@ -134,7 +149,7 @@ class LinearLauncher:
 
     def _int8_for(self, rows: int, columns: int, bits: int, tokens: int, epilogue: int) -> Int8Launcher | None:
         """Logits, which are in float32, never take it."""
-        if self._int8 is None or tokens <= FEW_TOKENS or epilogue == STORE_FLOAT:
+        if self._int8 is None or tokens <= FEW_TOKENS or epilogue in (STORE_FLOAT, ADD_FLOAT):
             return None
         otherwise = self.product.plan(rows, columns, bits, tokens).nanoseconds
         return self._int8 if self._int8.is_faster(rows, columns, bits, tokens, otherwise) else None
@@ -149,19 +164,19 @@ class LinearLauncher:
         together = min(int8.time(*shape, tokens), plan(*shape, tokens).nanoseconds)
         return tail if apart < together else 0
 
-    def _few_tokens(
+    def few_tokens_args(
         self, x: Buffer, layer: Linear, out: Buffer, norm: Norm | None, epilogue: int, how: LinearPlan
-    ) -> None:
-        (matrix, bits), tokens, kernels = describe(layer.weight), x.shape[0], self._kernels
+    ) -> LinearArgs:
+        """Launches the norm, unless the kernel will do it."""
         if not how.fuses_norm:
             x, norm = self.prepare(x, norm), None
-        args = LinearArgs(
-            matrix=matrix,
+        return LinearArgs(
+            matrix=describe(layer.weight)[0],
             x=x.data_ptr(),
             norm=address(norm.weight if norm else None),
             bias=address(layer.bias),
             out=out.data_ptr(),
-            tokens=tokens,
+            tokens=x.shape[0],
             out_stride=out.stride(0),
             epilogue=epilogue,
             activation=ACTIVATIONS[layer.activation],
@@ -171,10 +186,6 @@ class LinearLauncher:
             slab_units=how.slab_units,
             prefetch=how.prefetch,
             eps=norm.eps if norm else 0,
-        )
-        grid = (how.blocks, 1, 1)
-        kernels.launch(
-            "linear", f"linear_{bits}_{how.block_tokens}_{self._dtype}", grid, 32 * how.warps, args, how.shared
         )
 
     def add_norm(self, x: Buffer, norm: Norm, out: Buffer) -> None:

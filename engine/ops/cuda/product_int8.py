@@ -11,7 +11,7 @@ from engine.ops.cuda.structs import MatrixView, address, fields
 from engine.ops.interface import Norm
 
 RUN_TOKENS = 128
-SHAPES = {4: Shape(128, RUN_TOKENS, 3, 510), 8: Shape(128, RUN_TOKENS, 2, 570)}
+SHAPES = {4: Shape(128, RUN_TOKENS, 3, 475), 8: Shape(128, RUN_TOKENS, 2, 540)}
 """Their times include rounding the input."""
 SPAN_BYTES = RUN_TOKENS * (ROUNDED_SPAN + 4)
 """A run's values in one span, and their scales."""

@@ -1,7 +1,6 @@
 """Every op in plain torch: the definition that other back ends are tested against, and most of what a CPU runs."""
 
 from engine.config import EngineConfig
-from engine.ops.reference.decoder import DecoderReference
 from engine.ops.reference.delta import DeltaReference
 from engine.ops.reference.loading import LoadingReference
 from engine.ops.reference.logits import LogitsReference
@@ -10,9 +9,7 @@ from engine.ops.reference.tower import TowerReference
 from engine.specs.model import ModelSpec
 
 
-class ReferenceOps(
-    DecoderReference, DeltaReference, TowerReference, LogitsReference, LoadingReference, LowRankReference
-):
+class ReferenceOps(LowRankReference, DeltaReference, TowerReference, LogitsReference, LoadingReference):
     pass
 
 

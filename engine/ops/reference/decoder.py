@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from engine.memory.packing import REFINED_IN_A_SET, REFINED_SETS, slab_rows
+from engine.memory.packing import REFINED_IN_A_SET, slab_rows
 from engine.ops.interface import Attention, Batch, Experts, Linear, Matrix, Norm, Rotary
 from engine.ops.packed import Packed
 from engine.specs.layers import Activation
@@ -100,13 +100,13 @@ class DecoderReference:
     def slab_product(self, x: Tensor, slab: Packed) -> Tensor:
         return F.linear(x, slab.unpack())
 
-    def refine(self, x: Tensor, norm: Norm, low: Packed, logits: Tensor, likeliest: bool) -> None:
+    def refine(self, x: Tensor, norm: Norm, low: Packed, logits: Tensor, sets: int | None) -> None:
         rows, vocabulary = logits.shape
         gains = logits.new_empty(rows, vocabulary)
         self.linear(x, Linear(low), gains, norm)
-        if likeliest:
-            sets = F.pad(logits, (0, -vocabulary % REFINED_SETS), value=-torch.inf).view(rows, -1, REFINED_SETS)
-            ranks = sets.argsort(dim=1, descending=True, stable=True).argsort(dim=1).flatten(1)
+        if sets:
+            dealt = F.pad(logits, (0, -vocabulary % sets), value=-torch.inf).view(rows, -1, sets)
+            ranks = dealt.argsort(dim=1, descending=True, stable=True).argsort(dim=1).flatten(1)
             gains[ranks[:, :vocabulary] >= REFINED_IN_A_SET] = 0
         logits += gains
 

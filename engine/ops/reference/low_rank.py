@@ -3,19 +3,24 @@
 import torch
 from torch import Tensor
 
+from engine.ops.interface import Linear, Norm
 from engine.ops.low_rank import LowRank
-from engine.ops.reference.decoder import ACTIVATIONS
+from engine.ops.reference.decoder import ACTIVATIONS, DecoderReference
 
 
-class LowRankReference:
-    def low_rank(self, x: Tensor, layer: LowRank, adapters: Tensor, out: Tensor, pairs: Tensor | None = None) -> None:
-        if layer.eps is not None:
+class LowRankReference(DecoderReference):
+    def adapted_linear(
+        self, x: Tensor, layer: Linear, update: LowRank, out: Tensor, norm: Norm | None = None, add: bool = False
+    ) -> None:
+        results = update.pairs(len(x)) if layer.gated else out
+        self.linear(x, Linear(layer.weight, layer.bias), results, norm, add)
+        if norm:
             wide = x.float()
-            x = (wide * (wide.square().mean(-1, keepdim=True) + layer.eps).rsqrt()).to(x.dtype)
-        parts = out.split(list(layer.part_rows), 1) if pairs is None else (pairs[:, 0::2], pairs[:, 1::2])
-        for number, (down, up) in enumerate(zip(layer.down, layer.up, strict=True), 1):
-            low = torch.where(adapters[:, None] == number, x @ down.T, 0)
-            for part, own, rows in zip(parts, low.chunk(len(parts), 1), up.split(list(layer.part_rows)), strict=True):
+            x = (wide * (wide.square().mean(-1, keepdim=True) + norm.eps).rsqrt()).to(x.dtype)
+        parts = (results[:, 0::2], results[:, 1::2]) if layer.gated else results.split(list(update.part_rows), 1)
+        for number, (down, up) in enumerate(zip(update.down, update.up, strict=True), 1):
+            low = torch.where(update.chosen[: len(x), None] == number, x @ down.T, 0)
+            for part, own, rows in zip(parts, low.chunk(len(parts), 1), up.split(list(update.part_rows)), strict=True):
                 part += own @ rows.T
-        if pairs is not None:
+        if layer.gated:
             torch.mul(ACTIVATIONS[layer.activation](parts[0]), parts[1], out=out)

@@ -14,6 +14,7 @@ from tests import gemma4
 from tests.checkpoints import QWEN3_5, write_checkpoint
 from tests.engine.runtime.driving import Job, errors, prompts, run, running
 from tests.quantized import write_awq, write_fp8, write_gptq
+from tests.vision import ask, picture
 
 SHAPE = {"hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64}
 SHAPE |= {"initializer_range": 0.1}
@@ -106,3 +107,25 @@ def test_a_driver_that_is_missing_or_too_old_to_confine_is_named(emulated_gpu, m
     monkeypatch.setattr("engine.device.libcuda.LIBRARY", "libnothing.so.1")
     with pytest.raises(OutpostError, match="driver cannot be loaded"), use_device(EngineConfig("", **emulated_gpu)):
         pytest.fail("it opened")
+
+
+def test_a_long_prefill_is_captured_when_it_first_comes(emulated_gpu, tmp_path, monkeypatch):
+    monkeypatch.setattr("engine.memory.steps.LONG_PREFILL_GRAPH_TOKENS", (48,))
+    exact = write_checkpoint(tmp_path, "qwen3", **SHAPE)
+    first, second = (Job(prompt, max_new_tokens=2, logprobs=5) for prompt in (prompts(45)[0], prompts(40)[0][::-1]))
+    with running(tmp_path, **emulated_gpu, **SMALL | {"chunked_prefill_size": 192, "max_total_tokens": 192}) as core:
+        graphs = core.runner._graphs
+        graphs._prefill.sort()  # The made-up long size lies among the short ones.
+        run(core, first)
+        assert not graphs._waiting
+        monkeypatch.setattr(core.runner.decoder, "forward", None)
+        run(core, second)
+    assert_as_close_as_transformers(exact, [first, second])
+
+
+def test_graphs_add_a_pictures_early_features_in_its_own_step_alone(tiny, emulated_gpu, monkeypatch):
+    model, image = tiny("qwen3_vl"), picture(64, 64)
+    with model.start(**emulated_gpu, **SMALL | {"max_pixels": 4096}) as engine:
+        monkeypatch.setattr(engine.core.runner.decoder, "forward", None)  # Only graphs are left to run the layers.
+        for text, images in ((f"A {model.image}?", [image]), ("And with none?", []), (f"Now {model.image}", [image])):
+            model.assert_matches(ask(engine, text, images or None), model.inputs(text, images), tolerance=0.25)

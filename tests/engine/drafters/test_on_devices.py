@@ -51,7 +51,7 @@ def test_on_the_emulator(emulated_gpu, emulated_driver, algorithm, tmp_path, dra
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_on_a_gpu(gpu_runtime, algorithm, tmp_path, draft_logits, rounds, never_backing_off):
     exact, settings = write_pair(tmp_path, algorithm, **SHAPE)
-    with running(tmp_path, **gpu_runtime, **settings, **SMALL) as core:
+    with running(tmp_path, **gpu_runtime, **settings, **SMALL | {"max_total_tokens": 64}) as core:  # one request's
         done = run(core, *jobs(45))
     assert any(accepted for _, accepted in rounds) and any(job.request.preemptions for job in done)
     assert_as_close_as_transformers(exact, done)

@@ -57,7 +57,7 @@ class Comparison:
         self._compare("rotary", found, expected, torch.float32)
 
     def linear(self, tokens: int, rows: int, columns: int, bits: int = 16, group: int = 32, features: str = "") -> None:
-        """`features` may name: int8, norm, bias, order, strided, an activation, and one of gated, add and float."""
+        """`features` may name: int8, norm, bias, order, strided, an activation, and gated or any of add and float."""
         weight = self._matrix(rows, columns, bits, group)
         if "order" in features and isinstance(weight, Packed):
             weight = replace(weight, order=self._ints(torch.randperm(columns, generator=self._random).tolist()))
@@ -77,17 +77,19 @@ class Comparison:
         reference(x, layer, expected[:, margin:], norm, "add" in features)
         self._compare("linear", found, expected)
 
-    def low_rank(self, chosen, part_rows, columns, rank, gate="none"):
-        """A layer of several parts follows a norm, and one with a `gate` is gated."""
-        tokens, rows, count, gated = len(chosen), sum(part_rows), max(chosen), gate != "none"
+    def adapted_linear(self, bits, chosen, part_rows, columns, rank, gate="none"):
+        """A layer of several parts follows a norm, one of one part is added, and one with a `gate` is gated."""
+        tokens, rows, count, gated = len(chosen), sum(part_rows), max(*chosen, 1), gate != "none"
+        layer = Linear(self._matrix(rows, columns, bits), self._normal(rows), gated, gate)
         down = self._normal(count, len(part_rows) * rank, columns).mul_(columns**-0.5)
         up = self._normal(count, rows, rank).mul_(rank**-0.5)
-        layer = LowRank(down, up, part_rows, 1e-5 if len(part_rows) > 1 else None, gate)
-        x, base, results = self._normal(tokens, columns).mul_(3), self._normal(tokens, rows), []
+        norm = Norm(1 + self._normal(columns) / 4, 1e-2) if len(part_rows) > 1 else None
+        x, before, results = self._normal(tokens, columns).mul_(3), self._normal(tokens, rows), []
         for ops in (self.ops, REFERENCE):
-            results.append(self._nans(tokens, rows // 2) if gated else base.clone())
-            ops.low_rank(x, layer, self._ints(chosen), results[-1], base.clone() if gated else None)
-        self._compare("low_rank", *results)
+            update = LowRank(down, up, part_rows, self._ints(chosen), self._nans(tokens * rows))
+            results.append(self._nans(tokens, rows // 2 if gated else rows) if norm else before.clone())
+            ops.adapted_linear(x, layer, update, results[-1], norm, add=norm is None)
+        self._compare("adapted_linear", *results)
 
     def add_norm(self, tokens: int, columns: int) -> None:
         x, norm, found = (

@@ -12,7 +12,6 @@ SCRATCH = Scratch(
     partials=200_000,
     attention=ATTENTION_PARTS * 16 * 260,
     logit_rows=64,
-    low_logits=200_000,
     choices=1000,
     expert_results=2_000_000,
 )
@@ -46,6 +45,9 @@ class KernelCases:
             (40, 50, 1088, 64, "add bias strided"),  # blocks share the columns
             (35, 77, 128, 32, "norm float"),
             (70, 776, 128, 128, "float bias"),
+            (3, 1001, 128, 64, "norm float add"),
+            (70, 776, 128, 64, "float add"),
+            (20, 77, 1024, 64, "float add"),
             (131, 528, 320, 32, "norm gated bias strided"),
             (260, 496, 128, 16, "add bias"),
             (100, 200, 640, 128, "add bias order"),
@@ -58,15 +60,21 @@ class KernelCases:
     @pytest.mark.parametrize(
         "case",
         [
-            ([1], (272,), 1120, 16),
-            ([0, 2, 1, 0, 3, 3, 1, 2, 0, 0, 2], (128, 48, 48), 160, 32),
-            ([2, 0, 1], (144, 144), 96, 16, "silu"),
-            ([0] * 8 + [1], (80, 80), 64, 48, "gelu_pytorch_tanh"),
-            ([1, 1], (32, 16, 16, 64), 64, 16),
+            (16, [1], (272,), 1120, 16),
+            (4, [1], (272,), 2368, 16),
+            (4, [1, 2] * 4, (32,), 6144, 16),
+            (16, [0, 2, 1, 0, 3, 3, 1, 2, 0, 0, 2], (128, 48, 48), 160, 32),
+            (8, [0, 2, 1, 0, 3, 3, 1, 2], (1280, 48, 48), 192, 32),
+            (16, [2, 0, 1], (144, 144), 96, 16, "silu"),
+            (4, [2, 0, 1], (1200, 1200), 128, 16, "silu"),
+            (16, [0, 0], (48, 48), 64, 16, "silu"),
+            (4, [0] * 8 + [1], (80, 80), 64, 48, "gelu_pytorch_tanh"),
+            (16, [1, 1], (32, 16, 16, 64), 64, 64),
+            (16, [1, 1], (32, 16, 16, 64), 512, 512),
         ],
     )
-    def test_low_rank(self, compare, case):
-        compare.low_rank(*case)
+    def test_adapted_linear(self, compare, case):
+        compare.adapted_linear(*case)
 
     def test_add_norm(self, compare):
         compare.add_norm(3, 2568)
@@ -77,6 +85,7 @@ class KernelCases:
         compare.experts(19, 70, 4, 64, 64, bits)
         compare.experts(45, 6, 2, 128, 192, bits, shared=True)
         compare.experts(150, 3, 2, 64, 128, bits)
+        compare.experts(2, 131, 32, 64, 64, bits)
 
     def test_linear_of_a_width_that_is_no_multiple_of_64(self, compare):
         compare.linear(2, 48, 200, features="norm gated")

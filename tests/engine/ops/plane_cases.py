@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from engine.memory.packing import REFINED_IN_A_SET, REFINED_SETS, plane_buffers
+from engine.memory.packing import GREEDY_SETS, REFINED_IN_A_SET, REFINED_SETS, plane_buffers
 from engine.ops.interface import Norm
 from engine.ops.packed import packed_in
 from engine.ops.reference.loading import empty_packed
@@ -21,7 +21,7 @@ def stored(compare, values, out):
     return out
 
 
-def refined(compare, logits, columns, likeliest):
+def refined(compare, logits, columns, sets):
     """By the back end and by the reference. The rows lie in wider ones, as a drafter's do."""
     rows, vocabulary = logits.shape
     low = empty_packed(vocabulary, columns, 4, 64, compare.dtype, compare.device)
@@ -32,7 +32,7 @@ def refined(compare, logits, columns, likeliest):
     results = []
     for ops in (compare.ops, REFERENCE):
         wide = torch.nn.functional.pad(logits, (0, 3)).to(compare.device)
-        ops.refine(x, Norm(weight, 1e-2), low, wide[:, :vocabulary], likeliest)
+        ops.refine(x, Norm(weight, 1e-2), low, wide[:, :vocabulary], sets)
         assert not wide[:, vocabulary:].any()
         results.append(wide[:, :vocabulary].cpu())
     return results
@@ -57,20 +57,21 @@ class PlaneCases:
         assert torch.equal(*results)
 
     @pytest.mark.parametrize(("rows", "vocabulary", "columns"), [(2, 7013, 64), (1, 1001, 576)])
-    def test_refining_the_likeliest(self, compare, rows, vocabulary, columns):
+    @pytest.mark.parametrize("sets", [GREEDY_SETS, REFINED_SETS])
+    def test_refining_the_likeliest(self, compare, sets, rows, vocabulary, columns):
         logits = normal(rows, vocabulary).mul_(4).round_()  # with many ties
-        found, expected = refined(compare, logits, columns, likeliest=True)
+        found, expected = refined(compare, logits, columns, sets)
         torch.testing.assert_close(found, expected, atol=0.06, rtol=0)
-        changed, room = found != logits, REFINED_SETS * REFINED_IN_A_SET
+        changed, room = found != logits, sets * REFINED_IN_A_SET
         assert changed.sum(1).tolist() == [min(vocabulary, room)] * rows
         assert changed.gather(1, logits.topk(REFINED_IN_A_SET).indices).all()
 
     @pytest.mark.parametrize("rows", [1, 19])
     def test_refining_every_token(self, compare, rows):
-        torch.testing.assert_close(*refined(compare, normal(rows, 301), 128, likeliest=False), atol=0.06, rtol=0)
+        torch.testing.assert_close(*refined(compare, normal(rows, 301), 128, sets=None), atol=0.06, rtol=0)
 
     def test_refining_hides_no_nan(self, compare):
         logits = normal(1, 40)
         logits[0, 7] = torch.nan
-        found, _ = refined(compare, logits, 64, likeliest=True)
+        found, _ = refined(compare, logits, 64, REFINED_SETS)
         assert found.isnan().nonzero().tolist() == [[0, 7]]

@@ -3,6 +3,7 @@
 import pytest
 
 from engine.config import EngineConfig
+from engine.memory.packing import GREEDY_SETS, REFINED_SETS
 from engine.models.weights import load_weights
 from engine.specs.model import read_spec
 from tests.checkpoints import write_checkpoint
@@ -74,15 +75,17 @@ def test_a_step_reads_little_only_if_it_is_small_and_all_its_requests_allow(fold
         run(core, *jobs)
         return made
 
-    def plain():
-        return Job(*prompts(5), max_new_tokens=1, logprobs=None)
+    def plain(**params):
+        return Job(*prompts(3), max_new_tokens=1, logprobs=None, **params)
 
     made = []
     with running(folder, **SMALL, output_head="split") as core:
         monkeypatch.setattr(core.runner.ops, "refine", lambda *given: made.append(given[-1]))
-        assert choices(*(plain() for _ in range(4))) == [True]
-        assert choices(*(plain() for _ in range(5))) == [False]
-        assert choices(plain(), Job(*prompts(5), max_new_tokens=1)) == [False]
+        assert choices(*(plain() for _ in range(8))) == [GREEDY_SETS]
+        assert choices(plain(), plain(repetition_penalty=1.1)) == [REFINED_SETS]
+        assert choices(*(plain(temperature=0.7) for _ in range(4))) == [REFINED_SETS]
+        assert choices(*(plain(temperature=0.7) for _ in range(5))) == [None]
+        assert choices(plain(), Job(*prompts(5), max_new_tokens=1)) == [None]
 
 
 def test_stored_codes_stay_whole(tmp_path):
