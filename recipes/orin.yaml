@@ -36,6 +36,7 @@ memory:
 settings:
   max_running_requests: 8
   chunked_prefill_size: 512
+  output_head: split
   # A 1280 x 720 frame is seen whole.
   max_pixels: 1000000
 # Bandwidths and clocks are those of the fastest power mode, with the Super configuration on a Nano.

@@ -21,6 +21,7 @@ memory:
   kv_limit: 16GiB
 settings:
   max_running_requests: 32
+  output_head: split
 boards:
   thor-t4000: {modules: [p3834-0000], memory: 61GiB, system_memory: 3GiB, sms: 12, bandwidth_gbps: 273}
   thor-t5000: {modules: [p3834-0008], memory: 125492MiB, system_memory: 3GiB, sms: 20, bandwidth_gbps: 273}
