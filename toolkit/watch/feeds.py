@@ -82,7 +82,8 @@ class LiveFeed:
             try:
                 self._read_until_lost(outage)
             except OSError as error:
-                outage.report(str(error))
+                if not self._stop.wait(_POLL_SECONDS):  # The signal that stops a watch may reach its pipeline first.
+                    outage.report(str(error))
             except Exception as error:  # Trying again would not help.
                 self._failure = error
                 return

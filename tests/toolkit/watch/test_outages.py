@@ -1,7 +1,9 @@
 """Each thing that a watch depends on is killed, and started again."""
 
 import signal
+import threading
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -9,6 +11,8 @@ from PIL import Image
 
 from tests.toolkit.helpers import COMMAND
 from tests.toolkit.watch.rig import Camera, Daemon, Watching, mediamtx, mosquitto, reserved_port, subscribed
+from toolkit.watch.feeds import LiveFeed
+from toolkit.watch.frames import Window
 
 PASSWORD = "s3cret!word"
 
@@ -79,3 +83,13 @@ def test_model_server(seeing_folder, tmp_path):
         watch.wait(lambda: len(watch.records) > answered)
         assert watch.log.count("The server is back") == 2
         assert list(watch.records[-1]["probabilities"]) == ["yes", "no"]
+
+
+def test_a_camera_that_ends_with_the_watch_is_not_called_lost(caplog):
+    def frames():
+        stop.set()
+        return iter(())
+
+    stop = threading.Event()
+    LiveFeed(SimpleNamespace(name="gate", frames=frames), Window(0, 1000), 1, stop).reader.join()
+    assert caplog.messages == []
