@@ -40,10 +40,11 @@ class Answer:
 
 
 def evaluate(cases: list[Case], original: Plan, other: Plan | None, max_tokens: int) -> dict[str, Any]:
-    """One model is in memory at a time."""
+    """One model is in memory at a time. Both keep to the shorter context, so that either can follow the other."""
+    context = min(plan.config.max_request_tokens for plan in (original, other) if plan)
 
     def answer_all(engine: Engine) -> list[Answer]:
-        return [_answer(engine, case, max_tokens) for case in cases]
+        return [_answer(engine, case, max_tokens, context) for case in cases]
 
     def answer_and_follow(engine: Engine) -> tuple[list[Answer], list[list[Chances] | None]]:
         return answer_all(engine), [_follow(engine, case, answer) for case, answer in zip(cases, first, strict=True)]
@@ -113,10 +114,12 @@ def _generate(engine: Engine, case: Case, tokens: list[int], count: int, scored_
     return reply
 
 
-def _answer(engine: Engine, case: Case, max_tokens: int) -> Answer:
+def _answer(engine: Engine, case: Case, max_tokens: int, context: int) -> Answer:
     tokenizer = engine.intake.need_tokenizer("prompt")
     prompt = case.tokenize(engine.intake, load_template(tokenizer)).tokens
-    reply = _generate(engine, case, prompt, min(max_tokens, max(engine.config.max_request_tokens - len(prompt), 1)))
+    if len(prompt) >= context:
+        raise case.refusal(RequestError(f"Its {len(prompt)} tokens leave no room in a context of {context}."))
+    reply = _generate(engine, case, prompt, min(max_tokens, context - len(prompt)))
     tokens, meta = reply["output_ids"], reply["meta_info"]
     chances = [_chances(top) for top in meta["output_top_logprobs"]]
     return Answer(reply["text"], prompt, tokens, chances, tokenizer.decode(prompt + tokens))

@@ -68,6 +68,17 @@ def test_a_models_default_penalties_do_not_change_its_answers(tiny, tmp_path):
     assert report("eval", cases, tiny.folder, "--compare", other, *SMALL)["agreement"] == 1
 
 
+def test_both_models_keep_to_the_shorter_context(tmp_path):
+    for name, context in (("long", 256), ("short", 40)):
+        write_checkpoint(tmp_path / name, max_position_embeddings=context)
+        make_tokenizer().save_pretrained(tmp_path / name)
+    models = tmp_path / "long", "--compare", tmp_path / "short"
+    compared = report("eval", write_cases(tmp_path, 1, images=[], prompt="Hi"), *models, "--max-tokens", 100)
+    assert compared["agreement"] == 1 and 0 < compared["tokens"] < 40
+    message = refusal("eval", write_cases(tmp_path, 1, images=[], prompt="Hi " * 40), *models)
+    assert "line 1" in message and "context of 40" in message
+
+
 def test_kl_is_exact_on_whole_distributions_and_no_higher_on_parts():
     before, after = torch.randn(2, 50, generator=torch.Generator().manual_seed(0)).double().softmax(1)
     exact = float((before * (before / after).log()).sum())
