@@ -42,7 +42,7 @@ class Scratch:
     partials: int = 0
     rounded: int = 0
     """Without it there is no int8 arithmetic."""
-    wide: int = 0
+    wide: int | None = None
     """This and `unpacked` are for cuBLAS, which is not used without it."""
     unpacked: int = 0
     attention: int = 0
@@ -51,14 +51,16 @@ class Scratch:
     expert_results: int = 0
 
     def buffers(self, dtype: str) -> Buffers:
-        for_cublas = {"wide": BufferSpec((self.wide,), dtype), "unpacked": BufferSpec((self.unpacked,), dtype)}
+        for_cublas = {}
+        if self.wide is not None:
+            for_cublas = {"wide": BufferSpec((self.wide,), dtype), "unpacked": BufferSpec((self.unpacked,), dtype)}
         for_int8 = {
             "rounded": BufferSpec((self.rounded,), "uint8"),
             "row_scales": BufferSpec((ROUNDED_ROWS,), "float32"),
         }
         return {
             **(for_int8 if self.rounded else {}),
-            **(for_cublas if self.wide else {}),
+            **for_cublas,
             "normed": BufferSpec((self.normed,), dtype),
             "product_partials": BufferSpec((self.partials,), "float32"),
             "attention_parts": BufferSpec((self.attention,), "float32"),
@@ -93,7 +95,7 @@ def scratch(spec: ModelSpec, config: EngineConfig) -> Scratch:
         normed=normed,
         partials=min(max(config.max_running_requests * REQUEST_PARTIALS, FEWEST_PARTIALS), MOST_PARTIALS),
         rounded=ROUNDED_BYTES if packs(spec, config) and not config.disable_int8_arithmetic else 0,
-        wide=max(tokens * 2 * inner, tower.wide, 1) if has_cublas else 0,  # Also where experts are all that is gated.
+        wide=max(tokens * 2 * inner, tower.wide) if has_cublas else None,
         unpacked=min(largest_matrix, UNPACKED_ELEMENTS) if has_cublas and packs(spec, config) else 0,
         attention=ATTENTION_PARTS * partials,
         logit_rows=logit_rows(config),

@@ -110,3 +110,8 @@ def test_scratch_holds_only_what_the_settings_use():
     assert optional(quantization="int4", runtime="driver") == {"rounded"}
     assert optional(quantization="int4", runtime="driver", disable_int8_arithmetic=True) == set()
     assert optional(runtime="driver") == set()
+
+
+def test_a_model_whose_only_mlps_are_experts_has_cublas():
+    spec = read_spec(KERNELS.parent / "benchmarks" / "shapes" / "qwen3-30b-a3b")
+    assert "wide" in scratch(spec, EngineConfig("")).buffers("bfloat16")
