@@ -1,4 +1,4 @@
-"""A process that cannot import torch answers about a picture over HTTP, as transformers does."""
+"""A process that cannot import torch answers over HTTP, as transformers does."""
 
 import json
 import re
@@ -8,8 +8,13 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 
 import httpx
+import pytest
 
-from tests.vision import ask, data_url, encoded, picture
+from engine.api import Engine
+from engine.config import EngineConfig
+from engine.device import libcuda
+from tests.conftest import SMOLLM, model_folder
+from tests.vision import SMOLVLM, ask, data_url, encoded, picture, sign
 
 SERVE = """
 import json, logging, sys
@@ -55,3 +60,33 @@ def test_a_vision_model_answers(tiny, emulated_gpu, emulated_driver):
     with served(emulated_driver[0], settings) as engine:
         result = ask(engine, text, [data_url(encoded(image))])
     model.assert_matches(result, model.inputs(text, [image]), tolerance=0.03)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("model", "text", "signs", "word"),
+    [
+        (SMOLLM, "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>assistant\n", [], "paris"),
+        (
+            SMOLVLM,
+            "<|im_start|>User:<image>What does the sign say?<end_of_utterance>\nAssistant:",
+            ["HARBOR"],
+            "harbor",
+        ),
+    ],
+    ids=["SmolLM2", "SmolVLM"],
+)
+def test_real_weights_answer_as_they_do_beside_torch(gpu, model, text, signs, word):
+    """There, other tests compare them with transformers."""
+    settings = gpu | {"runtime": "driver", "model_path": model_folder(model), "context_length": 2048}
+    sampling = {"temperature": 0, "max_new_tokens": 12}
+    fields = {"image_data": [data_url(sign(each)) for each in signs] or None, "return_logprob": True}
+    with served(libcuda.LIBRARY, settings) as engine:
+        alone = engine.generate(text, sampling, **fields)
+    with Engine(EngineConfig(**settings)) as engine:
+        beside = engine.generate(text, sampling, **fields)
+    assert word in alone["text"].lower() and alone["output_ids"] == beside["output_ids"]
+    found, expected = (
+        [logprob for logprob, *_ in each["meta_info"]["output_token_logprobs"]] for each in (alone, beside)
+    )
+    assert found == pytest.approx(expected, abs=1e-5)
