@@ -74,6 +74,8 @@ def read_drafter(model: ModelSpec, config: EngineConfig) -> DrafterSpec | None:
     if config.tp_size > 1:
         raise OutpostError("A drafter cannot be used with --tp-size.", USE_NGRAM)
     algorithm, path = config.speculative_algorithm, config.speculative_draft_model_path
+    if path and algorithm != "EAGLE3" and _is_eagle(CheckpointFiles(path).config()):
+        raise OutpostError(f"{path} holds an EAGLE-3 head.", "Pass --speculative-algorithm EAGLE3.")
     if algorithm == "NEXTN":
         drafter = _mtp(model, CheckpointFiles(path or config.model_path), random=config.load_format == "dummy")
     elif path is None:
@@ -85,8 +87,6 @@ def read_drafter(model: ModelSpec, config: EngineConfig) -> DrafterSpec | None:
 
 
 def _standalone(model: ModelSpec, files: CheckpointFiles) -> DrafterSpec:
-    if _is_eagle(files.config()):
-        raise OutpostError(f"{files.folder} holds an EAGLE-3 head.", "Pass --speculative-algorithm EAGLE3.")
     own = read_spec(files.folder)
     if not (own.layers and own.generates):
         raise OutpostError(f"The drafter, of type {own.model_type}, is not a native decoder.", SAME_TOKENIZER)

@@ -96,6 +96,7 @@ def test_what_does_not_suit_the_model_is_refused(tmp_path):
         ((tuned, ALGORITHM, "EAGLE3", DRAFTER, head), "reads layers [1, 5] of a model that has 2"),
         ((small, ALGORITHM, "EAGLE3", DRAFTER, tmp_path / "nothing"), "There is no folder"),
         ((small, ALGORITHM, "STANDALONE", DRAFTER, head), "holds an EAGLE-3 head"),
+        ((small, ALGORITHM, "NEXTN", DRAFTER, head), "holds an EAGLE-3 head"),
         ((small, ALGORITHM, "STANDALONE", DRAFTER, SHAPES / "llama-3.2-1b"), "vocabulary has 128256 tokens"),
         ((small, ALGORITHM, "STANDALONE", DRAFTER, SHAPES / "whisper-small"), "is not a native decoder"),
         ((small, ALGORITHM, "STANDALONE", DRAFTER, small, "--tp-size", 2), "cannot be used with --tp-size"),
