@@ -30,6 +30,8 @@ CHAT = "/v1/chat/completions"
 CONTEXT = 16_384
 FRAME_RATE = 25
 SHOWN_TOKENS = 12
+GEMMA_TURN_END, GEMMA_OPENING = "<turn|>\n", "<|turn>model\n"
+"""After calls with words beside them, Gemma 4's template opens no turn for the reply. The server does."""
 
 STOP = {"type": "object", "properties": {"at": {"type": "string"}, "wait": {"type": "number"}}, "required": ["at"]}
 ROUTE = {"city": {"type": "string", "description": "Where <it> ends"}, "days": {"type": "integer"}}
@@ -134,7 +136,10 @@ class Reference:
             films = [{"total_num_frames": each, "fps": FRAME_RATE, "duration": each / FRAME_RATE} for each in lengths]
             options["processor_kwargs"] = {"video_metadata": films, "do_sample_frames": True}
         inputs = self.apply(body, **options)
-        return inputs["input_ids"][0].tolist()
+        tokens = inputs["input_ids"][0].tolist()
+        if self.tokenizer.decode(tokens).endswith(GEMMA_TURN_END):
+            tokens += self.tokenizer.encode(GEMMA_OPENING, add_special_tokens=False)
+        return tokens
 
     def reply(self, body: Json, turn: Json) -> str | None:
         """What the template writes for this turn, if that goes on from its prompt."""

@@ -21,6 +21,11 @@ _PARAMETERS = {
     "required": ["key"],
 }
 _TOOLS = [{"type": "function", "function": {"name": _FUNCTION, "description": _DESCRIPTION, "parameters": _PARAMETERS}}]
+_UNUSUAL_PARAMETERS = {
+    "type": "object",
+    "properties": {"type": {"anyOf": [{"$ref": "#/$defs/kind"}, {"type": "null"}]}},
+    "$defs": {"kind": {"type": "string", "enum": ["probe kind"]}},
+}
 
 
 def _says(role: str, words: str) -> Message:
@@ -55,9 +60,13 @@ class Dialect:
         late_rule = [_says("system", "probe rule"), _QUESTION, _ANSWER, _says("system", "probe reminder"), _QUESTION]
         self._shows_late_system = self._shows(late_rule, "probe rule", "probe reminder")
         self._repeats_roles = self._shows([_says("user", "probe remark"), _QUESTION], "probe remark", "probe question")
+        self._takes_a_greeting = self._shows([_ANSWER, _QUESTION], "probe answer")
+        self._takes_empty_replies = self._shows([_QUESTION, _says("assistant", ""), _QUESTION], "probe question")
         self._shows_several_calls = self._shows(_round_trip(2), "probe value 0", "probe value 1", "probe result 1")
         self._shows_media_in_results = self._probe_media_in_results()
         self._takes_thoughts_as_parts = self._probe_thoughts_as_parts()
+        self._shows_whole_schemas = self._probe_whole_schemas()
+        self._turn_end = self._probe([_QUESTION, _ANSWER], add_generation_prompt=False).partition("probe answer")[2]
 
         round_trip = self._probe(_round_trip(1))
         writes_calls = "probe value 0" in round_trip
@@ -86,17 +95,27 @@ class Dialect:
         form = self.form or QWEN
         if tools and not listed:
             messages = history.tools_as_text(messages, tools, form)
+        if listed and not self._shows_whole_schemas:
+            listed = history.schemas_in_descriptions(listed)
         if self._shows_calls:
             try:
-                return self._template.render(
-                    self._turns(self._calls(messages)), listed, add_generation_prompt, variables
-                )
+                turns = self._turns(self._calls(messages))
+                prompt = self._template.render(turns, listed, add_generation_prompt, variables)
+                follows_results = add_generation_prompt and turns[-1]["role"] == "tool"
+                return self._reopened(prompt, variables) if follows_results else prompt
             except RequestError:
                 # Some templates have rules of order, such as that no user speaks right after a tool.
                 if not any(message["role"] == "tool" or "tool_calls" in message for message in messages):
                     raise
         plain = history.calls_as_text(messages, form)
         return self._template.render(self._turns(plain), listed, add_generation_prompt, variables)
+
+    def _reopened(self, prompt: str, variables: Mapping[str, Any]) -> str:
+        """Gemma 4's template ends a turn whose calls have words beside them, and then opens none for the reply."""
+        if not (self._turn_end.strip() and prompt.endswith(self._turn_end)):
+            return prompt
+        asked, opened = (self._template.render([_QUESTION], None, opens, variables) for opens in (False, True))
+        return prompt + opened.removeprefix(asked) if opened.startswith(asked) else prompt
 
     def _calls(self, messages: Sequence[Message]) -> Sequence[Message]:
         if self.needs_plain_ids:
@@ -112,19 +131,29 @@ class Dialect:
             messages = history.one_system_message(messages)
         if not self._shows_system:
             messages = history.system_as_user(messages)
+        if not self._takes_empty_replies:
+            messages = history.without_empty_replies(messages) or messages
+        if not self._takes_a_greeting:
+            messages = history.user_first(messages)
         if not self._repeats_roles:
             messages = history.alternating(messages)
         return messages
 
-    def _probe(self, messages: Sequence[Message]) -> str:
+    def _probe(
+        self, messages: Sequence[Message], tools: Tools | None = None, add_generation_prompt: bool = True
+    ) -> str:
         try:
-            return self._template.render(messages, self._probe_tools)
+            return self._template.render(messages, tools or self._probe_tools, add_generation_prompt)
         except RequestError:
             return ""
 
     def _shows(self, messages: Sequence[Message], *words: str) -> bool:
         prompt = self._probe(messages)
         return all(each in prompt for each in words)
+
+    def _probe_whole_schemas(self) -> bool:
+        function = {"name": _FUNCTION, "description": _DESCRIPTION, "parameters": _UNUSUAL_PARAMETERS}
+        return "probe kind" in self._probe([_QUESTION], [{"type": "function", "function": function}])
 
     def _probe_media_in_results(self) -> bool:
         *before, result = _round_trip(1)

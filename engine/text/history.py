@@ -7,6 +7,7 @@ from hashlib import sha256
 from itertools import groupby
 from typing import Any
 
+from engine.text.schemas import is_unusual
 from engine.text.template import Message
 from engine.text.tools import ToolFormat
 
@@ -20,18 +21,26 @@ def text(value: str) -> list[dict[str, str]]:
 
 
 def match_results(messages: Sequence[Message]) -> list[Message]:
-    """Gives calls and results the ids that they lack. A result answers the first open call, of its name if any."""
+    """Gives calls and results the ids that they lack. A result answers the first open call, of its name if any.
+
+    Most templates show no ids, so calls are also put in the order of their results, with the unanswered last.
+    """
     matched: list[Message] = []
+    turn: Message = {}
+    answered: list[dict[str, Any]] = []
     waiting: list[dict[str, Any]] = []
     for index, message in enumerate(messages):
         if calls := message.get("tool_calls"):
+            answered = []
             waiting = [call | {"id": call["id"] or f"call_{index}_{place}"} for place, call in enumerate(calls)]
-            message = message | {"tool_calls": list(waiting)}
+            message = turn = message | {"tool_calls": list(waiting)}
         elif message["role"] == "tool" and waiting:
             by_id = [call for call in waiting if call["id"] == message.get("tool_call_id")]
             by_name = [call for call in waiting if call["function"]["name"] == message.get("name")]
             call = (by_id or by_name or waiting)[0]
             waiting.remove(call)
+            answered.append(call)
+            turn["tool_calls"] = answered + waiting
             message = message | {"tool_call_id": call["id"]}
         matched.append(message)
     return matched
@@ -128,6 +137,18 @@ def tools_as_text(messages: Sequence[Message], tools: Tools, form: ToolFormat) -
     return [system, *messages]
 
 
+def schemas_in_descriptions(tools: Tools) -> Tools:
+    """For a template that lists parameters in its own way, and drops what it does not expect."""
+    described = []
+    for tool in tools:
+        function = tool["function"]
+        if is_unusual(parameters := function.get("parameters")):
+            schema = f"Its parameters, as a JSON schema: {json.dumps(parameters, ensure_ascii=False)}"
+            function = function | {"description": f"{function.get('description', '')}\n{schema}".lstrip()}
+        described.append({**tool, "function": function})
+    return described
+
+
 def one_system_message(messages: Sequence[Message]) -> list[Message]:
     """Those at the start are joined. A later one stays in its place, as the user's."""
     single: list[Message] = []
@@ -143,6 +164,23 @@ def one_system_message(messages: Sequence[Message]) -> list[Message]:
 
 def system_as_user(messages: Sequence[Message]) -> list[Message]:
     return [message | {"role": "user"} if message["role"] == "system" else message for message in messages]
+
+
+def without_empty_replies(messages: Sequence[Message]) -> list[Message]:
+    def is_empty(message: Message) -> bool:
+        return message["role"] == "assistant" and message["content"] == text("") and "tool_calls" not in message
+
+    return [message for message in messages if not is_empty(message)]
+
+
+def user_first(messages: Sequence[Message]) -> list[Message]:
+    """An assistant's greeting becomes its reply to an empty message."""
+    for index, message in enumerate(messages):
+        if message["role"] == "assistant":
+            return [*messages[:index], {"role": "user", "content": text("")}, *messages[index:]]
+        if message["role"] != "system":
+            break
+    return list(messages)
 
 
 def alternating(messages: Sequence[Message]) -> list[Message]:

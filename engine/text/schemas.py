@@ -4,7 +4,8 @@ A caller's schema may hold anything. What is not understood here is left as it i
 """
 
 import json
-from collections.abc import Mapping
+import operator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 Schema = Any
@@ -44,6 +45,13 @@ _ONE_SCHEMA = ("items", "additionalProperties", "propertyNames")
 _LISTED_SCHEMAS = ("anyOf", "oneOf", "allOf", "prefixItems")
 _NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _ANNOTATIONS = ("title", "description")
+_KEYWORDS = {"description", "type", "properties", "required", "nullable"}
+_BOUNDS = {
+    "minimum": operator.ge,
+    "maximum": operator.le,
+    "exclusiveMinimum": operator.gt,
+    "exclusiveMaximum": operator.lt,
+}
 _JSON_TYPES = {
     type(None): "null",
     bool: "boolean",
@@ -94,9 +102,8 @@ def listed_values(schema: Mapping[str, Any]) -> list[Any] | None:
     return schema["enum"] if isinstance(schema.get("enum"), list) else None
 
 
-def types_of(schema: Schema, root: Schema) -> set[str]:
-    """The types that a value may have."""
-    types: set[str] = set()
+def leaves(schema: Schema, root: Schema) -> Iterator[dict[str, Any]]:
+    """The branches of a union, and of unions within it; or else the schema itself."""
     pending, seen = [schema], set()
     while pending:
         each = pending.pop()
@@ -105,15 +112,54 @@ def types_of(schema: Schema, root: Schema) -> set[str]:
         seen.add(id(each))
         each = resolve(each, root)
         branches = each.get("anyOf") or each.get("oneOf") or each.get("allOf")
-        if (values := listed_values(each)) is not None:
-            types.update(map(type_of, values))
-        elif named := each.get("type"):
-            types.update(name for name in ALL_TYPES if name in (named if isinstance(named, list) else [named]))
-        elif isinstance(branches, list):
+        if isinstance(branches, list) and listed_values(each) is None and not each.get("type"):
             pending += branches
         else:
+            yield each
+
+
+def types_of(schema: Schema, root: Schema) -> set[str]:
+    """The types that a value may have."""
+    types: set[str] = set()
+    for each in leaves(schema, root):
+        if (values := listed_values(each)) is not None:
+            types.update(map(type_of, values))
+        elif named := _in_lower_case(each.get("type")):
+            types.update(name for name in ALL_TYPES if name in (named if isinstance(named, list) else [named]))
+        else:
             types |= ALL_TYPES
+        if each.get("nullable") is True:  # as OpenAPI and transformers write it
+            types.add("null")
     return types | {"integer"} if "number" in types else types
+
+
+def may_be(value: Any, leaf: Mapping[str, Any]) -> bool:
+    """Going by the leaf's types, values and bounds. It does not look inside strings, arrays or objects."""
+    if type_of(value) not in types_of(leaf, {}):
+        return False
+    if (values := listed_values(leaf)) is not None:
+        return value in values
+    is_number = type_of(value) in ("integer", "number")
+    bounds = [(holds, leaf[key]) for key, holds in _BOUNDS.items() if isinstance(leaf.get(key), int | float)]
+    return not is_number or all(holds(value, bound) for holds, bound in bounds)
+
+
+def is_unusual(root: Schema) -> bool:
+    """Whether it has a reference, a union, or a property that is named like a keyword."""
+    pending = [root]
+    while pending:
+        if not isinstance(schema := pending.pop(), dict):
+            continue
+        properties = schema["properties"] if isinstance(schema.get("properties"), dict) else {}
+        if schema.keys() & {"$ref", "anyOf", "oneOf", "allOf"} or properties.keys() & _KEYWORDS:
+            return True
+        pending += [*properties.values(), schema.get("items")]
+    return False
+
+
+def _in_lower_case(named: Any) -> Any:
+    """Schemas that were written for Gemini have their types in capitals."""
+    return named.lower() if isinstance(named, str) else named
 
 
 def tag_of(branches: list[Schema], root: Schema) -> str | None:
@@ -162,6 +208,8 @@ class _Rewording:
         return schema
 
     def _inside(self, key: str, value: Any) -> Any:
+        if key == "type":
+            return _in_lower_case(value)
         if key in _ONE_SCHEMA:
             return self.of(value)
         if key in _LISTED_SCHEMAS and isinstance(value, list):

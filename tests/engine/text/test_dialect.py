@@ -1,4 +1,5 @@
 import json
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -81,6 +82,50 @@ def test_a_template_that_takes_one_call_gets_each_before_its_result(source):
     prompt = render(source, TWO_CALLS)
     places = [prompt.index(words) for words in ("sea", "wet", "sky", "blue")]
     assert places == sorted(places)
+
+
+@pytest.mark.parametrize("source", [templates.QWEN, template("", "")], ids=["by the template", "as text"])
+@pytest.mark.parametrize("results", [2, 1])
+def test_calls_are_shown_in_the_order_of_their_results(source, results):
+    prompt = render(source, TWO_CALLS[: 2 + results])
+    assert re.findall("sky|sea|wet|blue", prompt) == ["sea", "sky", "wet", "blue"][: 2 + results]
+
+
+def test_a_turn_is_opened_where_the_template_closes_one_and_opens_none():
+    source = templates.GEMMA4.replace(
+        "if add_generation_prompt", "if add_generation_prompt and messages[-1].role != 'tool'"
+    )
+    assert render(source, TWO_CALLS).endswith("blue<end><assistant>")
+    goes_on = source.replace("<end>", "{{ '<end>' if m.role != 'tool' }}")
+    assert render(goes_on, TWO_CALLS).endswith("blue")
+
+
+@pytest.mark.parametrize(
+    ("properties", "is_spelled_out"),
+    [
+        ({"title": {"type": "string"}}, False),
+        ({"description": {"type": "string"}}, True),
+        ({"at": {"anyOf": [{"type": "string"}, {"type": "null"}]}}, True),
+        ({"stops": {"type": "array", "items": {"$ref": "#/$defs/stop"}}}, True),
+    ],
+    ids=str,
+)
+def test_a_schema_that_the_template_would_drop_joins_the_description(properties, is_spelled_out):
+    listing = "{% for t in tools or [] %}{{ t.function.name }}: {{ t.function.description }}{% endfor %}"
+    offered = [{"function": {"name": "look", "description": "Looks", "parameters": {"properties": properties}}}]
+    prompt = render(template(templates.QWEN_CALL, listing), [QUESTION], offered)
+    assert prompt.startswith("look: Looks") and (json.dumps(properties) in prompt) == is_spelled_out
+    assert render(templates.QWEN, [QUESTION], offered).count(json.dumps(properties)) == 1
+
+
+def test_a_greeting_and_an_empty_reply_reach_a_template_that_takes_neither():
+    rules = refusing("m.role != ('user', 'assistant')[loop.index0 % 2] or (m.role == 'assistant' and not m.content)")
+    messages = [says("assistant", "Hi"), QUESTION, says("assistant", ""), says("user", "Go")]
+    assert (
+        render(template("", "", rules), messages, [])
+        == "<user><end><assistant>Hi<end><user>Well?\n\nGo<end><assistant>"
+    )
+    assert render(templates.QWEN, messages, []) == ChatTemplate(templates.QWEN, {}).render(messages)
 
 
 def test_results_without_ids_find_their_calls():
