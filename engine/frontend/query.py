@@ -33,6 +33,8 @@ class Query:
     grammar: Grammar | None = None
     thought: Thought | None = None
     """Stop strings do not count inside it."""
+    tags: frozenset[str] = frozenset()
+    """Its reader must see these, even where special tokens are skipped."""
     answers: tuple[str, ...] = ()
     """If there are any, the reply is the likeliest of them."""
     id: str = dataclasses.field(default_factory=new_id)

@@ -74,7 +74,9 @@ class Reply:
         self.ended_at: float | None = None
 
         sampling = query.sampling
-        self._detokenizer = Detokenizer(tokenizer, tokens, sampling.skip_special_tokens) if tokenizer else None
+        self._detokenizer = None
+        if tokenizer:
+            self._detokenizer = Detokenizer(tokenizer, tokens, sampling.skip_special_tokens, query.tags)
         self._stops = Scanner(sampling.stop_strings) if sampling.stop_strings else None
         self._thought = ReasoningSplitter(query.thought) if query.thought else None
         # Not an object for each token: a large batch would hold enough to set off full garbage collections.

@@ -40,6 +40,11 @@ class Chat(OpenAICall):
         self._dialect = conversation.dialect
 
         form, grammar = self._constrain(functions, must_call)
+        if grammar and grammar.kind == "lark" and conversation.has_begun_json:
+            cause = "A reply in a format is a whole value, and cannot finish the one that the last message begins."
+            raise RequestError(f"{cause} Leave that beginning out, or the format.", "messages")
+        if form and grammar:
+            form = form.exact()
         thought = self._thought(conversation.prompt, constrained=bool(grammar or body.answers))
         if grammar and thought:
             grammar = replace(grammar, thought=thought)
@@ -52,15 +57,10 @@ class Chat(OpenAICall):
         ]
 
         limit_field = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
-        markers = []
+        sampling = body.sampling(max_new_tokens=getattr(body, limit_field))
+        tags = form.tags if form else set()
         if thought:
-            markers.append(thought.form.closing)
-        if form:
-            markers += form.markers
-        hidden = not self._tokenizer.special_tokens.isdisjoint(markers)
-        sampling = body.sampling(
-            max_new_tokens=getattr(body, limit_field), skip_special_tokens=body.skip_special_tokens and not hidden
-        )
+            tags |= {thought.form.opening, thought.form.closing}
         self.queries = [
             Query(
                 conversation.prompt,
@@ -71,6 +71,7 @@ class Chat(OpenAICall):
                 audios=tuple(conversation.audios),
                 grammar=grammar,
                 thought=thought,
+                tags=frozenset(tags),
                 answers=tuple(body.answers or ()),
                 id=self.id,
                 stream=body.stream,
@@ -108,6 +109,9 @@ class Chat(OpenAICall):
         progress, last = self._progress[reply.index], delta.finish is not None
         reasoning, content = progress.splitter.push(delta.text, last) if progress.splitter else ("", delta.text)
         content, calls = progress.parser.push(content, last) if progress.parser else (content, [])
+        if progress.parser and progress.splitter and progress.splitter.thinking and _has_stopped(delta):
+            # Small models go straight from a thought to their calls, and forget to close it.
+            calls = progress.parser.calls_that_end(reply.total.text)
         if not self._body.parallel_tool_calls:
             calls = calls[: 1 - progress.calls]
 
@@ -140,6 +144,10 @@ class Chat(OpenAICall):
     def _token(self, token: int, logprob: float) -> Result:
         spelling = self._tokenizer.token_bytes(token)
         return {"token": spelling.decode(errors="replace"), "logprob": logprob, "bytes": list(spelling)}
+
+
+def _has_stopped(delta: Delta) -> bool:
+    return delta.finish is not None and delta.finish.reason == "stop"
 
 
 def _choose_tools(body: ChatBody) -> tuple[list[Tool], Functions, bool]:

@@ -30,13 +30,17 @@ class Conversation:
             variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"} | variables
         if body.answers:
             variables = variables | {"enable_thinking": False}
-        cut = ""
+        cut = begun = ""
         if body.continue_final_message:
             if messages[-1]["role"] != "assistant":
                 raise RequestError("continue_final_message needs an assistant message last.", "continue_final_message")
-            cut = new_id()
+            cut, begun = new_id(), "".join(part.get("text", "") for part in messages[-1]["content"])
             messages[-1]["content"].append({"type": "text", "text": cut})
         prompt = self.dialect.render(messages, tools, not cut, variables)
+        if cut not in prompt:
+            cause = "The chat template drops the end of the last message, as it may an open thought."
+            raise RequestError(f"{cause} Only an answer can be continued.", "continue_final_message")
+        self.has_begun_json = begun.count("{") > begun.count("}") or begun.count("[") > begun.count("]")
         self.prompt = prompt.partition(cut)[0] if cut else prompt
         if body.answers and model.thoughts:
             self.prompt = model.thoughts.close(self.prompt)

@@ -17,7 +17,7 @@ from engine.text.notations import GEMMA_BARE_KEY, GEMMA_QUOTE, Elements, Functio
 from engine.text.schema_parts import Member, alternatives, members, string_terminal
 from engine.text.schemas import SHARED, Schema, listed_values, moved, reword
 from engine.text.tokenizer import Tokenizer
-from engine.text.tools import ToolFormat
+from engine.text.tools import ToolFormat, ToolParser
 
 _TAG = re.compile(r'(<\|"\|>|\[ARGS\])')
 _PARAMETER_END = "\n</parameter>\n"
@@ -25,6 +25,8 @@ _ANY_ARGUMENTS = {"additionalProperties": True}
 
 
 def calls_grammar(functions: Functions, form: ToolFormat, tokenizer: Tokenizer, several: bool) -> Grammar:
+    for name in functions:
+        _check_name(name, form)
     rules = _Rules(tokenizer)
     try:
         calls = " | ".join(_call(rules, form.notations[0], name, _arguments(each)) for name, each in functions.items())
@@ -51,6 +53,12 @@ def calls_or_answer(
     with suppress(RequestError):
         return replace(either(functions), fallback=loose)
     return loose
+
+
+def _check_name(name: str, form: ToolFormat) -> None:
+    _, calls = ToolParser(form, {name: {}}).push(form.write([{"name": name, "arguments": {}}]), last=True)
+    if not calls:
+        raise RequestError(f"This model's format cannot hold the name {name!r}. Use letters, digits, _ and -.", "tools")
 
 
 def _arguments(schema: Mapping[str, Any]) -> dict[str, Any]:
@@ -162,6 +170,8 @@ class _GemmaValues:
             return " | ".join(rules.literal(self._notation.value(value)) for value in listed)
         if schema["type"] == "string":
             return f"{rules.literal(GEMMA_QUOTE)} {rules.string(schema, GEMMA_QUOTE)}"
+        if schema["type"] == "null":
+            return '"null" | "None"'
         if schema["type"] == "array":
             return f'"[" {self._items(schema)} "]"'
         if schema["type"] == "object":

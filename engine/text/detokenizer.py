@@ -1,6 +1,6 @@
 """Turns tokens into text as they come, at a cost that does not grow with the reply."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from engine.text.tokenizer import Tokenizer
 
@@ -12,9 +12,17 @@ _MAX_HELD_TOKENS = 32
 class Detokenizer:
     """Unlike `tokenizers`' DecodeStream, this can be flushed and never raises on bytes that are not UTF-8."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int] = (), skip_special_tokens: bool = True) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt: Sequence[int] = (),
+        skip_special_tokens: bool = True,
+        tags: Collection[str] = (),
+    ) -> None:
+        """`tags` are never skipped."""
         self._tokenizer = tokenizer
-        self._skip = skip_special_tokens
+        self._skipped = tokenizer.special_ids if skip_special_tokens else ()
+        self._kept = set(map(tokenizer.token_id, tags))
         # Whether a token starts with a space can depend on the one before it.
         self._context = [] if _PARTIAL in tokenizer.decode(prompt[-1:]) else list(prompt[-1:])
         self._held: list[int] = []
@@ -23,14 +31,17 @@ class Detokenizer:
         """The text that these tokens complete. Part of a character is held until the rest comes, or `last`."""
         overdue = len(self._held) >= _MAX_HELD_TOKENS
         self._held += tokens
-        known = len(self._tokenizer.decode(self._context, self._skip))
-        text = self._tokenizer.decode(self._context + self._held, self._skip)[known:]
+        known = len(self._decode(self._context))
+        text = self._decode(self._context + self._held)[known:]
         if text.endswith(_PARTIAL) and not (last or overdue):
             return ""
         if text:
             self._context = self._held
         self._held = []
         return text
+
+    def _decode(self, tokens: list[int]) -> str:
+        return self._tokenizer.decode([token for token in tokens if token not in self._skipped or token in self._kept])
 
 
 class Scanner:

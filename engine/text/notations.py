@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from engine.text.schemas import Schema, resolve, type_of, types_of
+from engine.text.schemas import Schema, leaves, listed_values, may_be, resolve, types_of
 
 Functions = Mapping[str, Mapping[str, Any]]
 """The schema of each function's arguments, by its name."""
@@ -27,6 +27,12 @@ _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 class Notation(ABC):
     last_character = "}"
+    tags: tuple[str, ...] = ()
+    """What it writes that may be a special token."""
+
+    def exact(self) -> "Notation":
+        """For text that a grammar has shaped, where what looks like a slip is part of a value."""
+        return self
 
     @abstractmethod
     def begins(self, text: str) -> bool:
@@ -67,8 +73,9 @@ class JsonObject(Notation):
 class NameThenJson(Notation):
     """`say[ARGS]{"text": "Hi"}`"""
 
-    _HEAD = re.compile(r"([\w.-]+)(?:\[CALL_ID\]\w+)?\[ARGS\]\s*(?=\{)")
-    _HEAD_SO_FAR = re.compile(r"[\w.\[\]-]*\s*")
+    tags = ("[CALL_ID]", "[ARGS]")
+    _HEAD = re.compile(r"([^\[{\n]+)(?:\[CALL_ID\]\w+)?\[ARGS\]\s*(?=\{)")
+    _HEAD_SO_FAR = re.compile(r"[^{\n]*(?:\n\s*)?")
 
     def begins(self, text: str) -> bool:
         return bool(self._HEAD.match(text) or self._HEAD_SO_FAR.fullmatch(text))
@@ -95,6 +102,9 @@ class Elements(Notation):
     )
     _PARAMETER = re.compile(r"<parameter=([^>\n]*)>\n?(.*?)(?:\n?</parameter>|\n(?=<parameter=)|\n?\Z)", re.DOTALL)
 
+    def exact(self) -> Notation:
+        return ExactElements()
+
     def begins(self, text: str) -> bool:
         return self.OPENING.startswith(text[: len(self.OPENING)])
 
@@ -109,7 +119,7 @@ class Elements(Notation):
         root = functions.get(name.strip())
         arguments = {}
         for key, value in self._PARAMETER.findall(inside):
-            arguments[key.strip()] = _typed(value, types_of(_property(root, key.strip()), root))
+            arguments[key.strip()] = _typed(value, _property(root, key.strip()), root)
         return name.strip(), arguments
 
     def write(self, name: str, arguments: Mapping[str, Any]) -> str:
@@ -119,14 +129,22 @@ class Elements(Notation):
         return "\n".join([*lines, "</function>"])
 
 
+class ExactElements(Elements):
+    """A value ends only at a closing tag on a line of its own."""
+
+    _PARAMETER = re.compile(r"<parameter=([^\n]*)>\n((?:(?!\n</parameter>\n).)*)\n</parameter>\n", re.DOTALL)
+    _END = re.compile(rf"\A<function=[^\n]*>\n(?:{_PARAMETER.pattern})*</function>", re.DOTALL)
+
+
 class GemmaObject(Notation):
     """`call:say{text:<|"|>Hi<|"|>}`. Keys have no quotes, and strings no escapes."""
 
     OPENING = "call:"
-    _NOT_JSON = re.compile(
-        rf"{_GEMMA_STRING}|{_JSON_STRING}|(?<![^\s{{,])(?P<key>{GEMMA_BARE_KEY})(?=\s*:)|\b(?:True|False|None)\b",
-        re.DOTALL,
-    )
+    tags = (GEMMA_QUOTE,)
+    # The template leaves bare even a key such as 12:30, so one runs up to the colon that a value follows.
+    _VALUE_START = r'(?:<\|"|["{\[]|[\w.+-]+\s*[,}])'
+    _KEY = rf'(?<=[{{,])\s*(?P<key>[^\s{{}},"][^{{}},"]*?)(?=\s*:\s*{_VALUE_START})'
+    _NOT_JSON = re.compile(rf"{_GEMMA_STRING}|{_JSON_STRING}|{_KEY}|\b(?:True|False|None)\b", re.DOTALL)
 
     def begins(self, text: str) -> bool:
         return self.OPENING.startswith(text[: len(self.OPENING)])
@@ -187,12 +205,15 @@ def _property(root: Schema, key: str) -> Schema:
     return arguments.get("additionalProperties") or True
 
 
-def _typed(text: str, types: set[str]) -> Any:
-    """Text stays text unless it reads as a value of another type that is allowed."""
+def _typed(text: str, schema: Schema, root: Schema) -> Any:
+    """Where a string is allowed, text stays text unless it reads as another value that is allowed too."""
     try:
         value = _parse(_PYTHON_WORDS.get(text.strip(), text))
     except ValueError:
         return text
-    if isinstance(value, str) or ("string" in types and type_of(value) not in types):
+    branches = list(leaves(schema, root))
+    if isinstance(value, str) or any(text in (listed_values(each) or ()) for each in branches):
+        return text
+    if "string" in types_of(schema, root) and not any(may_be(value, each) for each in branches):
         return text
     return value

@@ -13,7 +13,7 @@ class ThoughtFormat:
     opening: str
     closing: str
     label: str = ""
-    """A word that follows the opening tag and is no part of the thought."""
+    """A word that usually follows the opening tag, and is no part of the thought."""
 
     def is_open(self, prompt: str) -> bool:
         """Whether the chat template has opened the thought for the model."""
@@ -54,10 +54,12 @@ class ReasoningSplitter:
     """A thought counts only at the start of a reply. The result does not depend on how the text is cut."""
 
     def __init__(self, thought: Thought) -> None:
-        self._opening = thought.form.opening + thought.form.label
-        self._thinking = self._trim = thought.is_open
+        self._form = thought.form
+        self.thinking = self._trim = thought.is_open
         self._head: str | None = ""
         """The start of the reply, until it is known whether that opens a thought."""
+        self._blank = ""
+        """White space after a tag, until it is known whether that indents a line."""
         self._end = Scanner([thought.form.closing])
         self._line_ends = LineEnds()
         """A template writes its own before the closing tag, so a thought that is sent back must have none."""
@@ -66,28 +68,33 @@ class ReasoningSplitter:
         """The reasoning and the answer in this piece."""
         if self._head is not None:
             text, self._head = self._head + text, None
-            if text.lstrip().startswith(self._opening):
-                text, self._thinking, self._trim = text.lstrip().removeprefix(self._opening), True, True
-            elif self._opening.startswith(text.lstrip()) and not last:
+            start, opening, label = text.lstrip(), self._form.opening, self._form.label
+            if (opening + label).startswith(start) and not last:
                 self._head = text
                 return "", ""
+            if start.startswith(opening):
+                text, self.thinking, self._trim = start.removeprefix(opening).removeprefix(label), True, True
         reasoning = ""
-        if self._thinking:
+        if self.thinking:
             reasoning, closed, text = self._end.push(self._trimmed(text), last)
             reasoning = self._line_ends.push(reasoning, flush=last and not closed)
             if closed:
-                self._thinking, self._trim = False, True
+                self.thinking, self._trim = False, True
         return reasoning, self._trimmed(text) if text else ""
 
     def cut(self, text: str, last: bool = False) -> tuple[str, str]:
         """As `push`, but what is not the answer keeps its tags and blank lines."""
-        whole = (self._head or "") + text
+        whole = (self._head or self._blank) + text
         _, answer = self.push(text, last)
-        return ("", "") if self._head is not None else (whole.removesuffix(answer), answer)
+        held = "" if last else self._head or self._blank
+        return whole.removesuffix(held).removesuffix(answer), answer
 
     def _trimmed(self, text: str) -> str:
-        """Drops the blank lines that follow either tag."""
-        if self._trim:
-            text = text.lstrip()
-            self._trim = not text
-        return text
+        """Drops the white space that follows either tag, but for a new line's indentation."""
+        if not self._trim:
+            return text
+        text = self._blank + text
+        words = text.lstrip()
+        blank = text.removesuffix(words)
+        self._trim, self._blank = not words, "" if words else blank
+        return blank.rpartition("\n")[2] + words if words and "\n" in blank else words

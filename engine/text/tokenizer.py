@@ -33,9 +33,7 @@ class Tokenizer:
             if self.backend.token_to_id(token["content"]) is None:
                 flags = {flag: token[flag] for flag in _TOKEN_FLAGS if flag in token}
                 self.backend.add_tokens([tokenizers.AddedToken(token["content"], **flags)])
-        self.special_tokens = {
-            each.content for each in self.backend.get_added_tokens_decoder().values() if each.special
-        }
+        self.special_ids = {token for token, each in self.backend.get_added_tokens_decoder().items() if each.special}
         self.named_tokens: dict[str, str] = {
             name: token["content"] if isinstance(token, dict) else token
             for name, token in self.config.items()

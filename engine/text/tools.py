@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from engine.text.detokenizer import LineEnds, Scanner
@@ -22,6 +22,16 @@ class ToolFormat:
     between: tuple[str, ...]
     closing: tuple[str, ...]
     """What stands before, between and after the calls, cut where the tokenizer may have a token of its own."""
+
+    @property
+    def tags(self) -> set[str]:
+        """What its parser must see, even where that is a special token."""
+        inside = (tag for notation in self.notations for tag in notation.tags)
+        return {*self.markers, *self.opening, *self.between, *self.closing, *inside}
+
+    def exact(self) -> "ToolFormat":
+        """For calls that a grammar has shaped."""
+        return replace(self, notations=(self.notations[0].exact(),))
 
     def write(self, calls: Sequence[Mapping[str, Any]]) -> str:
         written = (self.notations[0].write(call["name"], call["arguments"]) for call in calls)
@@ -70,6 +80,14 @@ class ToolParser:
         content, calls = self._read(text, last)
         self._found_any = self._found_any or bool(calls)
         return self._line_ends.push(content, flush=last and not self._found_any), calls
+
+    def calls_that_end(self, whole: str) -> list[ToolCall]:
+        """Those in a whole text after which no more words come."""
+        calls: list[ToolCall] = []
+        for index, character in enumerate(whole, 1):
+            words, found = self.push(character, last=index == len(whole))
+            calls = found if words.strip() else calls + found
+        return calls
 
     def _read(self, text: str, last: bool) -> tuple[str, list[ToolCall]]:
         content = ""

@@ -134,7 +134,7 @@ def test_the_tokenizer_and_template_are_those_of_the_original(tmp_path, source, 
     ours = Tokenizer(source(write_gguf(tmp_path / "original", tmp_path / "model.gguf")).fetch())
     text = "<|im_start|>It's 12345  o'clock,\r\n\n\tnaïve 世界 🙂 <|im_end|> x_y(3.50)   "
     assert ours.encode(text) == original.encode(text) and ours.decode(ours.encode(text)) == text
-    assert ours.special_tokens >= original.special_tokens
+    assert ours.special_ids >= original.special_ids
     assert load_template(ours).source == load_template(Tokenizer(tmp_path / "original")).source
 
 

@@ -2,13 +2,14 @@
 
 import json
 import logging
+import shutil
 
 import openai
 import pytest
 
 from tests import templates
 from tests.engine.server.test_openai import HELLO, WEATHER, chat
-from tests.serving import saying
+from tests.serving import saying, start_chatter
 from tests.templates import prompts_of, serving_template
 from tests.vision import data_url, film, picture
 
@@ -127,6 +128,46 @@ def test_stops_apply_to_the_answer(chatter, tmp_path, thinking, opening):
         assert (
             "".join(chunk.choices[0].delta.content or "" for chunk in chat(server, stream=True, **settings)) == "Yes."
         )
+
+
+def test_a_call_that_ends_an_unclosed_thought_is_made(chatter, tmp_path):
+    settings = {"tools": [BEEP], "extra_body": {"chat_template_kwargs": {"enable_thinking": True}}}
+    words = 'Hmm.\n<tool_call>{"name": "beep"}</tool_call>'
+    with serving_template(chatter, tmp_path, templates.THINKING) as server, saying(chatter, words):
+        choice = chat(server, **settings).choices[0]
+        assert (called(choice), choice.finish_reason) == ([("beep", {})], "tool_calls")
+
+
+def test_only_the_formats_own_special_tokens_are_read(chatter_folder, tmp_path):
+    folder = shutil.copytree(chatter_folder, tmp_path / "model")
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        vocabulary = (folder / name).read_text()
+        (folder / name).write_text(vocabulary.replace("<reponame>", "<think>").replace("<file_sep>", "</think>"))
+    with (
+        start_chatter(str(folder)) as engine,
+        serving_template(engine, tmp_path, templates.THINKING) as server,
+        saying(engine, "<think>Hmm</think>A<filename>B"),
+    ):
+        skipped, kept = (chat(server, extra_body={"skip_special_tokens": each}) for each in (True, False))
+    assert (skipped.choices[0].message.reasoning_content, skipped.choices[0].message.content) == ("Hmm", "AB")
+    assert kept.choices[0].message.content == "A<filename>B"
+
+
+def test_a_format_may_follow_words_but_cannot_finish_a_value(server):
+    def continued(words):
+        fields = {"continue_final_message": True, "response_format": {"type": "json_object", "schema": YES}}
+        return chat(server, [*HELLO, {"role": "assistant", "content": words}], max_tokens=30, extra_body=fields)
+
+    assert json.loads(continued("Here it is: ").choices[0].message.content) == {"ok": True}
+    with pytest.raises(openai.BadRequestError, match="whole value"):
+        continued('{"ok":')
+
+
+def test_a_message_whose_end_the_template_drops_cannot_be_continued(chatter, tmp_path):
+    source = templates.QWEN.replace("{{ m.content }}", "{{ m.content.split('<think>')[0] }}")
+    begun = [*HELLO, {"role": "assistant", "content": "<think>Let me"}]
+    with serving_template(chatter, tmp_path, source) as server, pytest.raises(openai.BadRequestError, match="drops"):
+        chat(server, begun, extra_body={"continue_final_message": True})
 
 
 @pytest.mark.parametrize(

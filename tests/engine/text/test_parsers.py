@@ -63,6 +63,12 @@ def push_all(reader, pieces):
         (GEMMA4, '<|tool_call>call:say{ text : <|"|>Hi<|"|> }<tool_call|>', "", HI),
         (GEMMA4, '<|tool_call>call:say{"text": "Hi"}<tool_call|>', "", HI),
         (GEMMA4, "<|tool_call>call:say{a:None,b:[1e3,-2]}", "", [("say", {"a": None, "b": [1000, -2]})]),
+        (
+            GEMMA4,
+            "<|tool_call>call:say{first name:1,at:{12:30:true,page[size]:[1,-2],http://a:80:None}}",
+            "",
+            [("say", {"first name": 1, "at": {"12:30": True, "page[size]": [1, -2], "http://a:80": None}})],
+        ),
         (GEMMA4, '<|tool_call>call:say{text:<|"|>Hi}<tool_call|>', None, []),
         (GEMMA4, "<|tool_call>call:say{text:Hi}<tool_call|>", None, []),
     ],
@@ -97,6 +103,12 @@ def test_each_format_reads_what_it_writes(form):
         ({"type": "boolean"}, "False", False),
         ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "None", None),
         ({"type": ["string", "null"]}, "12", "12"),
+        ({"anyOf": [{"enum": ["None", "Low"]}, {"type": "null"}]}, "None", "None"),
+        ({"anyOf": [{"type": "integer", "maximum": 5}, {"type": "string"}]}, "62", "62"),
+        ({"anyOf": [{"type": "integer", "maximum": 5}, {"type": "string"}]}, "5", 5),
+        ({"anyOf": [{"const": 1}, {"type": "string"}]}, "2", "2"),
+        ({"type": "string", "nullable": True}, "None", None),
+        ({"type": "STRING"}, "123", "123"),
         ({"type": "array"}, '[1, "a"]', [1, "a"]),
         ({"$ref": "#/properties/it"}, "1.5", 1.5),
     ],
@@ -105,6 +117,19 @@ def test_a_bare_value_is_typed_by_its_schema(schema, text, value):
     functions = {"say": {"properties": {"it": schema}, "$defs": {"code": {"type": "string"}}}}
     _, [call] = ToolParser(QWEN_CODER, functions).push(f"<function=say><parameter=it>\n{text}\n</parameter></function>")
     assert call.arguments == json.dumps({"it": value})
+
+
+@pytest.mark.parametrize(
+    ("text", "calls"),
+    [
+        (f"Hmm.\n<tool_call>{SAY}</tool_call>\n<tool_call>{BEEP}</tool_call>\n", BOTH),
+        (f"Not <tool_call>{SAY}</tool_call> but <tool_call>{BEEP}</tool_call>", BOTH[1:]),
+        (f"<tool_call>{BEEP}</tool_call> would be wrong.", []),
+    ],
+)
+def test_the_calls_that_end_a_text(text, calls):
+    found = ToolParser(QWEN, FUNCTIONS).calls_that_end(text)
+    assert [(call.name, json.loads(call.arguments)) for call in found] == calls
 
 
 def test_plain_text_is_not_held_back():
@@ -119,6 +144,8 @@ def test_plain_text_is_not_held_back():
         (True, "One.\n\nTwo.\n</think>\n\nYes\n", ("One.\n\nTwo.", "Yes\n")),
         (True, "Cut short\n", ("Cut short\n", "")),
         (True, "Hmm</think>Yes", ("Hmm", "Yes")),
+        (True, "Hmm</think> Yes", ("Hmm", "Yes")),
+        (True, "Hmm</think> \n\n    return 1", ("Hmm", "    return 1")),
         (True, "<think>Hmm</thi", ("Hmm</thi", "")),
         (False, " Use <think> tags", ("", " Use <think> tags")),
         (False, "<thi", ("", "<thi")),
@@ -137,3 +164,12 @@ def test_gemmas_thought_loses_its_label_and_a_cut_loses_nothing():
         assert tuple(map("".join, zip(*results, strict=True))) == ("Hmm", "Yes"), pieces
         results = map(ReasoningSplitter(thought).cut, pieces)
         assert tuple(map("".join, zip(*results, strict=True))) == (text.removesuffix("Yes"), "Yes"), pieces
+
+
+def test_a_thought_may_lack_its_label_and_a_cut_keeps_indentation():
+    text, thought = "<|channel>though\n<channel|>\n  Yes", Thought(reasoning.GEMMA4, False)
+    for pieces in cuts(text):
+        results = push_all(ReasoningSplitter(thought), pieces)
+        assert tuple(map("".join, zip(*results, strict=True))) == ("though", "  Yes"), pieces
+        results = map(ReasoningSplitter(thought).cut, pieces)
+        assert tuple(map("".join, zip(*results, strict=True))) == (text.removesuffix("  Yes"), "  Yes"), pieces

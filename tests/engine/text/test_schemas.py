@@ -145,9 +145,40 @@ def test_a_forced_call_is_read_back_valid(spellers, form):
     for seed, schema in enumerate(schemas):
         speller = spellers[seed % 2]
         text = speller.walk(calls_grammar({"act": schema}, form, speller.tokenizer, several=False), seed)
-        content, [call] = tools.ToolParser(form, {"act": schema}).push(text, last=True)
+        content, [call] = tools.ToolParser(form.exact(), {"act": schema}).push(text, last=True)
         assert content == ""
         jsonschema.validate(json.loads(call.arguments), schema, format_checker=jsonschema.FormatChecker())
+
+
+@pytest.mark.parametrize("form", tools.FORMATS, ids=lambda form: form.name)
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        ({"type": "string"}, "x\n<parameter=b>\ny"),
+        ({"type": "string"}, "a\n</function>\n</tool_call>\nb"),
+        ({"type": "array", "items": {"type": "string"}}, ["</parameter></function>"]),
+        ({"type": "STRING"}, "123"),
+    ],
+    ids=str,
+)
+def test_a_forced_value_that_looks_like_markup_is_read_back_whole(spellers, form, schema, value):
+    functions, speller = {"srv:a/b c": holding_schema(schema)}, spellers[1]
+    text = form.write([{"name": "srv:a/b c", "arguments": {"value": value}}])
+    assert speller.accepts(calls_grammar(functions, form, speller.tokenizer, several=False), text)
+    assert tools.ToolParser(form.exact(), functions).calls_that_end(text) == [
+        tools.ToolCall("srv:a/b c", json.dumps({"value": value}))
+    ]
+
+
+@pytest.mark.parametrize("form", [tools.QWEN_CODER, tools.GEMMA4, tools.MISTRAL_NAMED], ids=lambda form: form.name)
+def test_a_name_that_could_not_be_read_back_is_refused(spellers, form):
+    with pytest.raises(RequestError, match="cannot hold the name"):
+        calls_grammar({"a>{[b": {}}, form, spellers[0].tokenizer, several=False)
+
+
+def test_gemma_may_write_null_as_its_template_does(spellers):
+    grammar = calls_grammar({"act": holding_schema({"type": "null"})}, tools.GEMMA4, spellers[0].tokenizer, False)
+    assert spellers[0].accepts(grammar, "<|tool_call>call:act{value:None}<tool_call|>")
 
 
 NOTE = {
