@@ -4,9 +4,11 @@ A placeholder becomes its item's wording, which has one placeholder token for ea
 becomes as many as the run has tokens, and a span that carries the pixels to the engine thread.
 """
 
+import logging
 import re
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -18,7 +20,10 @@ from engine.media.items import NOUNS, Item, Kind
 from engine.media.plans import Pixels
 from engine.scheduling.request import Span
 from engine.specs.vision import Form, VisionSpec
+from engine.text.template import ChatTemplate
 from engine.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
 
 BREAK = "\ufdd0"
 """A noncharacter. The text on either side is tokenised apart, so a placeholder with one inside is plain text."""
@@ -91,6 +96,18 @@ class Placer:
                 for part in message["content"]
             ]
         return escaped
+
+    def warn_unless_shown(self, template: ChatTemplate) -> None:
+        """A template may serve text and yet write nothing for a picture."""
+        question = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "What is this?"}]}
+        with suppress(RequestError):
+            if self.placeholders["image"] in template.render(self.prepare_messages([question])):
+                return
+        log.warning(
+            "The chat template writes no %s for a picture, so chats with pictures will be refused. "
+            "Name the model's own with --chat-template.",
+            self.placeholders["image"],
+        )
 
     def escape(self, value: Any) -> Any:
         """A copy of JSON data, such as a chat's messages, in which typed placeholders will stay text."""

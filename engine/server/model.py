@@ -27,6 +27,8 @@ class Model:
         """Early R1 templates leave the opening tag to the model, which often skips it."""
         if self.template is None:
             return
+        if engine.intake.placer and self.task == "generation":
+            engine.intake.placer.warn_unless_shown(self.template)
         self.thoughts = self.thoughts or reasoning.detect(self.template)
         self._plain = self._with_tools = Dialect(self.template, config.tool_call_parser)
         if self.template.for_tools:

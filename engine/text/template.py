@@ -59,6 +59,8 @@ def load_template(tokenizer: Tokenizer, choice: str | None = None) -> "ChatTempl
     source: Any
     if choice or own_file.exists():
         source = read_template(choice or str(own_file))
+        if isinstance(source, str) and choice and not source.strip():
+            raise OutpostError(f"The chat template {choice} is empty.", "Give --chat-template a Jinja file.")
     else:
         # A vision model's processor has its own template, which is the one that knows about pictures.
         source = (tokenizer.config | tokenizer.files.processor_template()).get("chat_template")

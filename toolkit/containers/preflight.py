@@ -61,9 +61,9 @@ def _check_model(target: Target, config: EngineConfig, chosen_template: str | No
     folder = model_source(target).fetch(weights, not config.skip_tokenizer_init)
     spec, config = read_spec(folder), replace(config, model_path=str(folder))
     tokenizer = None if config.skip_tokenizer_init else _read_tokenizer(folder)
-    Intake(config, spec, tokenizer)  # It reads the settings for sampling and for pictures.
+    intake = Intake(config, spec, tokenizer)  # It reads the settings for sampling and for pictures.
     if tokenizer:
-        _check_template(spec, tokenizer, chosen_template)
+        _check_template(intake, tokenizer, chosen_template)
         if spec.transcribes:
             SpeechTokens(tokenizer)
     if spec.vision and not spec.hosted:
@@ -81,9 +81,9 @@ def _read_tokenizer(folder: Path) -> Tokenizer | None:
     return Tokenizer(folder)
 
 
-def _check_template(spec: ModelSpec, tokenizer: Tokenizer, chosen: str | None) -> None:
+def _check_template(intake: Intake, tokenizer: Tokenizer, chosen: str | None) -> None:
     """A server would start with one that fails only as it runs, and then refuse every chat."""
-    if not (template := load_template(tokenizer, chosen)) or not spec.generates:
+    if not (template := load_template(tokenizer, chosen)) or not intake.spec.generates:
         return
     greeting = [{"role": "user", "content": text("Hello.")}]
     try:
@@ -91,6 +91,8 @@ def _check_template(spec: ModelSpec, tokenizer: Tokenizer, chosen: str | None) -
     except RequestError as error:
         cause = f"{tokenizer.files.folder} cannot chat. {error.cause}"
         raise OutpostError(cause, "Correct the template, or name another with --chat-template.") from error
+    if intake.placer:
+        intake.placer.warn_unless_shown(template)
 
 
 def _check_weights(spec: ModelSpec, config: EngineConfig) -> None:

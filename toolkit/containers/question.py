@@ -9,12 +9,12 @@ import wave
 from collections.abc import Callable
 from typing import Any
 
-from engine.errors import OutpostError, RequestError
+from engine.errors import TOO_LONG, OutpostError, RequestError
 from toolkit.client import error_message
 from toolkit.containers.health import reachable
 
 QUESTION = "What colour is the sky?"
-BUSY = (429, 503)
+BUSY, TOO_LARGE = (429, 503), 413
 SAMPLE_RATE = 16000
 SEE_THE_LOG = "The server's last lines give the cause."
 
@@ -84,7 +84,7 @@ def _ask_for_words(server: _Server, model: dict[str, Any]) -> None:
         try:
             chat({"type": "image_url", "image_url": {"url": _picture()}})
         except RequestError as error:
-            if error.status not in (400, 413):  # These come of limits that were chosen, such as a short context.
+            if error.status != TOO_LARGE and TOO_LONG not in error.cause:  # Those come of limits that were chosen.
                 raise
             chat()
 

@@ -86,9 +86,18 @@ def test_settings_that_cannot_work(tmp_path):
         ({"context_length": 2048}, "more than the model's 1024"),
         ({"memory": "100MiB"}, "100 MiB"),
         ({"chat_template": "chatlm"}, "Cannot read the chat template"),
+        ({"chat_template": "/dev/null"}, "is empty"),
     ]:
         with pytest.raises(OutpostError, match=cause):
             check(model, **settings)
+
+
+def test_a_template_that_shows_no_pictures_is_announced(seeing_folder, tmp_path, caplog):
+    check(seeing_folder, "cpu")
+    assert "will be refused" not in caplog.text
+    (tmp_path / "blind.jinja").write_text("{{ messages[0].role }}")
+    check(seeing_folder, "cpu", chat_template=str(tmp_path / "blind.jinja"))
+    assert "writes no <|image_pad|>" in caplog.text
 
 
 def test_adapters(tmp_path):

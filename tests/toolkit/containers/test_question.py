@@ -5,8 +5,11 @@ from contextlib import contextmanager
 import httpx
 import pytest
 
+from engine.api import Engine, EngineConfig
 from engine.errors import OutpostError
 from tests.conftest import model_folder
+from tests.serving import running
+from tests.templates import serving_template
 from tests.toolkit.containers import tiny
 from tests.toolkit.helpers import COMMAND, server_process
 from toolkit.containers import question
@@ -69,3 +72,15 @@ def test_a_server_with_no_tokenizer_is_asked_in_tokens(model, asked):
     with serving(model, "--skip-tokenizer-init") as url:
         ask(url)
     assert [path for path, _ in asked] == ["/server_info", "/generate"]
+
+
+def test_a_picture_may_be_refused_for_its_size_but_not_by_the_template(seeing_folder, tmp_path, asked):
+    with Engine(EngineConfig(seeing_folder, context_length=64)) as engine, running(engine) as server:
+        ask(server.url, bundle=None)
+    assert [path for path, content in asked if "image_url" not in content] == ["/server_info", "/v1/chat/completions"]
+    with (
+        Engine(EngineConfig(seeing_folder)) as engine,
+        serving_template(engine, tmp_path, "{{ messages[0].role }}") as server,
+        pytest.raises(OutpostError, match="0 of the placeholder"),
+    ):
+        ask(server.url, bundle=None)
