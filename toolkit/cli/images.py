@@ -80,7 +80,8 @@ def make_image(
     pack = build_pack(spec, compiler) if spec else None
     if pack and output:
         export_pack(pack, output.absolute())
-    _report(build_image(daemon, recipe, context, pack, tag or image_name(recipe, torch=torch), torch), as_json)
+    name = tag or image_name(recipe, torch=torch)
+    _report(build_image(daemon, recipe, context, pack, name, torch, video="video" in extras), as_json)
 
 
 def _remote_name(target: Target, registry: str | None) -> str:

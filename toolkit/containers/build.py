@@ -114,10 +114,16 @@ def build_context(recipe: Recipe, mirrors: Mirrors, extras: Sequence[str] = (), 
 
 
 def build_image(
-    daemon: Daemon, recipe: Recipe, context: Context, pack: Pack | None, name: str, torch: bool = False
+    daemon: Daemon,
+    recipe: Recipe,
+    context: Context,
+    pack: Pack | None,
+    name: str,
+    torch: bool = False,
+    video: bool = False,
 ) -> Image:
     """The name moves to the new image only when that is finished."""
-    container, traits = container_of(recipe), Traits.wanted(recipe, torch)
+    container, traits = container_of(recipe), replace(Traits.wanted(recipe, torch), video=video)
     base_image = container.base_image if traits.torch else container.driver_base_image or container.base_image
     if pack:
         traits = replace(traits, architectures=pack.architectures, cuda=format_version(pack.cuda))

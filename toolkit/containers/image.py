@@ -31,6 +31,8 @@ class Traits:
     torch: bool
     installs: bool = True
     """Whether its `toolkit` can activate a bundle, which that of the first release cannot."""
+    video: bool = True
+    """Whether it has PyAV. One that does not say is taken to."""
 
     @classmethod
     def wanted(cls, recipe: Recipe, torch: bool = False) -> "Traits":
@@ -54,7 +56,8 @@ class Traits:
         cuda, l4t = labels.get("outpost.cuda", ""), labels.get("outpost.l4t", "")
         torch = labels.get("outpost.runtimes") != "driver"  # Images without this label have torch.
         installs = labels.get("outpost.installs") == "true"
-        return cls(labels["outpost.recipe"], labels[VERSION], cpu, cuda, architectures, l4t, torch, installs)
+        video = labels.get("outpost.video") != "false"
+        return cls(labels["outpost.recipe"], labels[VERSION], cpu, cuda, architectures, l4t, torch, installs, video)
 
     @property
     def runtimes(self) -> str:
@@ -71,6 +74,7 @@ class Traits:
             "outpost.l4t": self.l4t,
             "outpost.runtimes": self.runtimes,
             "outpost.installs": str(self.installs).lower(),
+            "outpost.video": str(self.video).lower(),
         }
 
     def require_fit(self, machine: Machine, what: str, fix: str) -> None:

@@ -11,7 +11,7 @@ import toolkit
 from engine.errors import OutpostError
 from toolkit.build import build_pack, pack_spec
 from toolkit.containers.build import Mirrors, build_context, build_image
-from toolkit.containers.choice import needs_torch
+from toolkit.containers.choice import needs_pyav, needs_torch
 from toolkit.containers.daemon import Daemon, DaemonError, checked, explained, split_name
 from toolkit.containers.image import Image, Traits, container_of, find_image, image_name
 from toolkit.containers.progress import Progress
@@ -84,9 +84,10 @@ def obtain_image(daemon: Daemon, target: Target, named: str | None, registry: st
             log.info("The registry has no %s.", remote)
     if for_here:
         Traits.wanted(target.recipe).require_fit(target.machine, f"The recipe {target.recipe.name}", OTHER_IMAGE)
-    context = build_context(target.recipe, Mirrors(), torch=torch)
+    video = needs_pyav(target)
+    context = build_context(target.recipe, Mirrors(), ["video"] if video else [], torch)
     pack = build_pack(pack_spec(target)) if "cuda" in target.recipe.backends else None
-    return build_image(daemon, target.recipe, context, pack, own, torch)
+    return build_image(daemon, target.recipe, context, pack, own, torch, video)
 
 
 def _names(target: Target, registry: str | None, torch: bool) -> list[str]:
@@ -132,6 +133,9 @@ def _accept(image: Image, target: Target, for_here: bool, torch: bool) -> Image:
     if for_here:
         image.traits.require_fit(target.machine, image.name, OTHER_IMAGE)
     image.traits.require_recipe(target.recipe, image.name, torch)
+    if not image.traits.video and needs_pyav(target):
+        fix = "Build it again with the same --recipe: toolkit build --image --with video"
+        raise OutpostError(f"{image.name} has no PyAV, which a model of speech needs to read sound.", fix)
     return image
 
 

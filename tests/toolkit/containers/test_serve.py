@@ -10,6 +10,7 @@ import pytest
 
 import toolkit
 from engine.ops.cuda.pack import Pack
+from tests.conftest import model_folder
 from tests.toolkit.containers import engines
 from tests.toolkit.helpers import COMMAND, refusal, report, run, write_pack
 from tests.toolkit.machines import H200, ORIN_DRIVER, ORIN_NANO, RTX_4090
@@ -144,6 +145,18 @@ def test_the_image_is_pulled_or_else_built(engine, model, registry, monkeypatch)
     engine.api.remove_image(name)
     engine.api.remove_image(f"outpost:{toolkit.__version__}-cpu")
     assert "from the registry" in run(*arguments).stderr
+
+
+def test_a_model_of_speech_gets_an_image_with_pyav(engine, model, monkeypatch):
+    engine.tiny_image("base:1", script="echo built here")
+    extras = []
+    context = {"Dockerfile": "FROM base:1"}
+    monkeypatch.setattr("toolkit.containers.registry.build_context", lambda *given: extras.append(given[2]) or context)
+    silent = serve(model, "--recipe", "cpu")
+    hearing = [*silent, "--also", f"ears={model_folder('openai/whisper-tiny')}"]
+    assert "built here" in run(*silent).stderr and "--with video" in refusal(*hearing)
+    engine.api.remove_image(f"outpost:{toolkit.__version__}-cpu")
+    assert "built here" in run(*hearing).stderr and extras == [[], ["video"]]
 
 
 def test_an_image_built_with_no_pack_serves_only_runs_that_want_none(engine, model, pretend, tmp_path, monkeypatch):
