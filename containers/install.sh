@@ -1,4 +1,5 @@
 #!/bin/sh
+{ # The braces make a copy that was cut short fail.
 # Runs Outpost's `toolkit` from a bundle's own image, on a machine that has only Docker.
 #
 #   sh BUNDLE/install.sh [FLAGS]     is  toolkit bundle install BUNDLE --activate FLAGS
@@ -112,3 +113,4 @@ if [ -n "$loaded" ] && ! grep -qs "${image##*:}" "$store"/releases/*/manifest.js
   docker rmi "$image" >/dev/null
 fi
 exit "$status"
+}

@@ -37,6 +37,12 @@ def test_it_is_plain_posix_shell():
     subprocess.run([engines.tool("shellcheck"), "--shell=sh", ROOT / "containers" / "install.sh"], check=True)
 
 
+def test_a_copy_that_was_cut_short_fails():
+    lines = (ROOT / "containers" / "install.sh").read_bytes().splitlines(keepends=True)
+    for count in range(2, len(lines)):
+        assert subprocess.run(["sh", "-n"], input=b"".join(lines[:count]), capture_output=True).returncode
+
+
 def test_it_runs_the_bundles_own_toolkit(engine, create, tmp_path):
     bundle = create('one, "a": $b', "--board", "orin-nano-8gb", recipe="orin")
     said = shell(bundle / "install.sh", "--port", "8000", TOOLKIT_API_KEY="hunter2")
