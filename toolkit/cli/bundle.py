@@ -24,7 +24,7 @@ from toolkit.settings import Settings, flag
 log = logging.getLogger(__name__)
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Carry a deployment to a machine with no network.")
-RESTART = "Start it, or restart what serves now, with: toolkit serve --bundle"
+RESTART = "Start it, or restart what serves now, with: toolkit serve --bundle --detach"
 NO_LICENCE = "not stated: check the model's terms before you pass it on"
 SERVING = "It has answered, and serves now."
 

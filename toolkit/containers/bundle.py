@@ -77,6 +77,9 @@ def create_bundle(
         paths[TEMPLATE] = template
     if settings.api_key:
         log.warning("The API key stays out of the bundle. Set TOOLKIT_API_KEY where it is served.")
+    for media in settings.allowed_media_dir:
+        if not Path(media).is_absolute():
+            log.warning("--allowed-media-dir %s depends on where the bundle is started. Give its whole path.", media)
     blobs = Blobs(output / "blobs")
 
     def keep(chunks: Iterable[bytes]) -> Blob:

@@ -13,6 +13,7 @@ from toolkit.containers.daemon import Daemon, address, connect
 from toolkit.containers.description import BUNDLE_LABEL, Launch, Network, absolute, plan_launch, require_readable
 from toolkit.containers.extras import extras_of
 from toolkit.containers.gpu import gpu_flags, needs_cdi
+from toolkit.containers.history import Failure
 from toolkit.containers.image import container_of
 from toolkit.containers.manifest import MODEL
 from toolkit.containers.question import require_answers
@@ -78,7 +79,7 @@ def serve_bundle(store: Store, request: ContainerRequest, detach: bool) -> Launc
         port = choose_target(request.asked).settings.port
         found = require_own_name(daemon, f"outpost-{port}")
         if found and (old := Server(found)).running:
-            launch = prepare_launch(daemon, request, old)
+            launch = prepare_launch(daemon, _with_key_of(old, request), old)
             started = run_trial(daemon, store, launch, old, detach, TRIAL_SECONDS)
         else:
             clear_name(daemon, port)
@@ -90,16 +91,29 @@ def serve_bundle(store: Store, request: ContainerRequest, detach: bool) -> Launc
     return _announce(daemon, launch, detach)
 
 
+def _with_key_of(old: Server, request: ContainerRequest) -> ContainerRequest:
+    """A server that was closed to strangers must not open because a flag was forgotten."""
+    if request.asked.api_key or not old.api_key:
+        return request
+    log.info("The new server keeps the API key of %s. To serve with none, stop that first.", old.name)
+    return replace(request, chosen=Settings(api_key=old.api_key).over(request.chosen))
+
+
 def _note_answer(store: Store, launch: Launch) -> None:
     """With no other server to return to, this one goes on whatever it says."""
-    bundle_id = launch.labels[BUNDLE_LABEL]
+    bundle_id, failure = launch.labels[BUNDLE_LABEL], None
     try:
         require_answers(launch.host, launch.port, launch.api_key, bundle_id, QUESTION_SECONDS)
+    except OutpostError as error:
+        log.warning("The bundle %s does not answer. %s", bundle_id, error.cause)
+        failure = Failure(id=bundle_id, cause=error.cause)
+    try:
         with store.locked():
-            store.record(store.history().with_answer(bundle_id))
+            history = store.history()
+            store.record(history.with_failure(failure) if failure else history.with_answer(bundle_id))
     except (OutpostError, OSError) as error:
         cause = error.cause if isinstance(error, OutpostError) else error
-        log.warning("The bundle %s is not recorded as one that answers. %s", bundle_id, cause)
+        log.warning("Whether the bundle %s answers is not recorded. %s", bundle_id, cause)
 
 
 def _announce(daemon: Daemon, launch: Launch, detach: bool) -> Launch:

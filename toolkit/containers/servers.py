@@ -59,6 +59,10 @@ class Server:
         return str(self._published[0]["HostIp"] or "0.0.0.0") if self._published else self.variables["TOOLKIT_HOST"]
 
     @property
+    def api_key(self) -> str | None:
+        return self.variables.get("TOOLKIT_API_KEY") or None
+
+    @property
     def network(self) -> Network:
         return "bridge" if self._published else "host"
 
@@ -70,8 +74,8 @@ class Server:
         """What was set over its bundle, and its key. Of a container that does not say, only the address is known."""
         text = self.labels.get(SETTINGS_LABEL)
         values = json.loads(text) if text else {"host": self.host, "port": self.port}
-        if key := self.variables.get("TOOLKIT_API_KEY"):
-            values["api_key"] = key
+        if self.api_key:
+            values["api_key"] = self.api_key
         return validate(Settings, values, f"The container {self.name}")
 
 

@@ -27,7 +27,7 @@ import toolkit
 from engine.errors import OutpostError
 from toolkit.advice import refusal
 from toolkit.containers.archive import load_image
-from toolkit.containers.blobs import Blobs, read_file, sync_folder, write_atomically
+from toolkit.containers.blobs import Blob, Blobs, read_file, sync_folder, write_atomically
 from toolkit.containers.bundle import damaged, verify_blobs, writing_to
 from toolkit.containers.daemon import Daemon, explained
 from toolkit.containers.description import (
@@ -131,7 +131,7 @@ class Store:
         try:
             return State.model_validate_json(path.read_bytes())
         except ValueError as error:
-            fix = "If a later release wrote it, upgrade Outpost. If not, remove the store and install a bundle again."
+            fix = "If a later release wrote it, upgrade Outpost. If not, put just {} in it and install a bundle again."
             raise OutpostError(f"{path} cannot be read.", fix) from error
 
     def current(self) -> Release:
@@ -177,7 +177,7 @@ class Store:
         try:
             with writing_to(self.folder):
                 self._require_space(daemon, release)
-                self._copy(Blobs(bundle / "blobs"), release.manifest)
+                self._relink(self._copy(Blobs(bundle / "blobs"), release.manifest))
                 self._link(release, files)
                 _require_memory(release)
                 release.ensure_image(daemon, checked=True)
@@ -264,7 +264,8 @@ class Store:
                     "Free some space, or use a larger disk for --store or for the engine's data-root.",
                 )
 
-    def _copy(self, source: Blobs, manifest: Manifest) -> None:
+    def _copy(self, source: Blobs, manifest: Manifest) -> set[Blob]:
+        """Returns the blobs that the store lacked, or held damaged."""
         carried = manifest.carried
         self.blobs.folder.mkdir(exist_ok=True)
         verify_blobs(source, carried, "The bundle", contents=False)
@@ -284,8 +285,17 @@ class Store:
                 if not sound:
                     raise damaged("The bundle", source, {blob: name})
         sync_folder(self.blobs.folder)
+        return carried.keys() - held
 
-    def _link(self, release: Release, files: dict[str, bytes]) -> None:
+    def _relink(self, copied: set[Blob]) -> None:
+        """A repair replaces a blob, and the other releases that share it still link to the damaged one."""
+        for folder in self.folder.glob("releases/*"):
+            with suppress(OutpostError, OSError):  # One that is beyond repair must not stop this install.
+                other = self.release(folder.name)
+                if not copied.isdisjoint(other.manifest.files.values()):
+                    self._link_files(other)
+
+    def _link_files(self, release: Release) -> None:
         """Each step is atomic, since this may be a repair of the current release."""
         folders = {release.folder / parent for name in release.manifest.files for parent in Path(name).parents}
         for folder in folders:
@@ -298,6 +308,9 @@ class Store:
         partial.unlink(missing_ok=True)  # Renaming a link onto its twin leaves both.
         for folder in folders:
             sync_folder(folder)
+
+    def _link(self, release: Release, files: dict[str, bytes]) -> None:
+        self._link_files(release)
         if INSTALLER in files:
             write_atomically(release.folder / INSTALLER, files[INSTALLER])
         write_manifest(release.folder, files[MANIFEST])

@@ -9,9 +9,9 @@ from string import Template
 from toolkit.containers import health
 from toolkit.containers.daemon import address
 from toolkit.containers.description import as_flags, memory_limit, stop_seconds, with_absolute_paths
-from toolkit.containers.gpu import device_groups
+from toolkit.containers.gpu import IN_INSTALLER, device_groups
 from toolkit.paths import data_root
-from toolkit.schema import MIB
+from toolkit.schema import MIB, UsageError
 from toolkit.settings import Settings
 from toolkit.target import Target
 
@@ -57,6 +57,9 @@ def watch_unit(arguments: list[str], secrets: list[str]) -> str:
 
 
 def _template(name: str) -> Template:
+    if os.environ.get(IN_INSTALLER):
+        fix = "Install that command, or leave the restarts to Docker: a bundle's server comes back by itself."
+        raise UsageError("A unit runs the machine's own `toolkit` command, and this is a bundle's.", fix)
     return Template((data_root() / "containers" / name).read_text())
 
 

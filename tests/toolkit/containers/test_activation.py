@@ -11,7 +11,7 @@ import sys
 import pytest
 import yaml
 
-from tests.toolkit.containers import engines
+from tests.toolkit.containers import engines, tiny
 from tests.toolkit.containers.fleet import Robot, change_made, killed_at
 from tests.toolkit.helpers import COMMAND, refusal, report, run
 from toolkit.containers import description
@@ -98,6 +98,40 @@ def test_serve_replaces_the_running_container_and_its_flags_are_kept(engine, cre
     monkeypatch.chdir("/")
     said = run(*robot.activation(create(engine, "three")[0])).stderr
     assert "--context-length 256" in said and f"--allowed-media-dir {tmp_path}/one" in said
+
+
+def test_serve_keeps_the_key_and_shows_a_failure(engine, create, robot):
+    serve = ["serve", "--bundle", "--detach", "--port", robot.port]
+    broken = report("bundle", "install", create(engine, "fails")[0])["id"]
+    assert run(*serve, "--api-key", "hunter2").exit_code == 0 and robot.status()["failed"]["id"] == broken
+    sound = report("bundle", "install", create(engine, "one")[0])["id"]
+    assert run(*serve).exit_code == 0 and robot.serving("hunter2") == sound
+    with pytest.raises(KeyError):
+        robot.serving()
+
+
+def test_a_bundle_that_was_started_with_no_trial_is_the_one_to_return_to(engine, create, robot):
+    """As Compose starts one."""
+    robot.start(create(engine, "one")[0])
+    before = (robot.store / "history.json").read_bytes()
+    second = report(*robot.activation(create(engine, "two")[0]))["id"]
+    (robot.store / "history.json").write_bytes(before)
+    report("bundle", "install", create(engine, "three")[0])
+    assert report("bundle", "rollback")["id"] == second
+
+
+def test_what_would_stop_an_upgrade_halfway_is_refused_first(engine, create, robot, tmp_path):
+    first, two = robot.start(create(engine, "one")[0]), create(engine, "two")[0]
+    (robot.store / "state.json").write_text("")
+    assert "put just {} in it" in refusal(*robot.activation(two)) and robot.serving() == first
+    (robot.store / "state.json").write_text("{}")
+    second = report(*robot.activation(two))["id"]
+    assert robot.settled_on(engine) == second and robot.status()["previous"]["id"] == first
+
+    adapter = tiny.write_adapter(tmp_path / "adapter")
+    assert run("serve", "--bundle", "--detach", "--port", robot.port, "--lora-paths", f"a={adapter}").exit_code == 0
+    adapter.rename(tmp_path / "hidden")
+    assert f"was given --lora-paths {adapter}" in refusal("bundle", "rollback", "--activate")
 
 
 def test_a_server_in_the_foreground_is_replaced_or_brought_back(engine, create, robot):

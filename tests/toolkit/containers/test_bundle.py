@@ -117,6 +117,15 @@ def test_installing_again_repairs_the_store(create, store):
     report("bundle", "verify")
 
 
+def test_a_repair_reaches_the_releases_that_share_the_file(create, store):
+    (one, facts), (two, _) = create("one"), create("two")
+    for bundle in (one, two):
+        report("bundle", "install", bundle)
+    engines.flip_byte(next(store.glob("releases/*/model/model.safetensors")))
+    report("bundle", "install", two)
+    assert report("bundle", "rollback")["id"] == facts["id"]
+
+
 def test_a_kill_at_any_step_leaves_a_whole_deployment(engine, create, model, store, tmp_path):
     ids = []
     for name in ("one", "two", "three"):

@@ -133,3 +133,8 @@ def test_a_watch_keeps_its_passwords_out_of_its_unit(tmp_path, monkeypatch):
     monkeypatch.setenv("WATCH_WEBHOOK", "https://hub.test/hooks/hunter2")
     again = run("deploy", *(word.replace("$$", "$") for word in words[3:]))
     assert again.stdout == result.stdout
+
+
+def test_a_bundles_own_toolkit_prints_no_unit(monkeypatch):
+    monkeypatch.setenv("OUTPOST_INSTALLER", "1")
+    assert "this is a bundle's" in refusal("deploy", "systemd", "--recipe", "cpu", status=2)
