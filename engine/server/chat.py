@@ -40,7 +40,7 @@ class Chat(OpenAICall):
         self._dialect = conversation.dialect
 
         form, grammar = self._constrain(functions, must_call)
-        if grammar and grammar.kind == "lark" and conversation.has_begun_json:
+        if grammar and grammar.kind == "lark" and not must_call and conversation.has_begun_json:
             cause = "A reply in a format is a whole value, and cannot finish the one that the last message begins."
             raise RequestError(f"{cause} Leave that beginning out, or the format.", "messages")
         if form and grammar:
@@ -109,7 +109,7 @@ class Chat(OpenAICall):
         progress, last = self._progress[reply.index], delta.finish is not None
         reasoning, content = progress.splitter.push(delta.text, last) if progress.splitter else ("", delta.text)
         content, calls = progress.parser.push(content, last) if progress.parser else (content, [])
-        if progress.parser and progress.splitter and progress.splitter.thinking and _has_stopped(delta):
+        if progress.parser and progress.splitter and progress.splitter.thinking and self._ends_its_turn(delta):
             # Small models go straight from a thought to their calls, and forget to close it.
             calls = progress.parser.calls_that_end(reply.total.text)
         if not self._body.parallel_tool_calls:
@@ -133,6 +133,9 @@ class Chat(OpenAICall):
             choice["finish_reason"] = "tool_calls"
         return choice
 
+    def _ends_its_turn(self, delta: Delta) -> bool:
+        return delta.finish is not None and delta.finish.matched in self.model.engine.intake.end_tokens
+
     def _call(self, call: ToolCall, index: int) -> Result:
         call_id = new_id()[:PLAIN_ID_LENGTH] if self._dialect.needs_plain_ids else f"call_{new_id()[:24]}"
         function = {"name": call.name, "arguments": call.arguments}
@@ -144,10 +147,6 @@ class Chat(OpenAICall):
     def _token(self, token: int, logprob: float) -> Result:
         spelling = self._tokenizer.token_bytes(token)
         return {"token": spelling.decode(errors="replace"), "logprob": logprob, "bytes": list(spelling)}
-
-
-def _has_stopped(delta: Delta) -> bool:
-    return delta.finish is not None and delta.finish.reason == "stop"
 
 
 def _choose_tools(body: ChatBody) -> tuple[list[Tool], Functions, bool]:

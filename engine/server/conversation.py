@@ -1,5 +1,6 @@
 """Turns a chat request's messages and tools into a prompt."""
 
+import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -40,7 +41,7 @@ class Conversation:
         if cut not in prompt:
             cause = "The chat template drops the end of the last message, as it may an open thought."
             raise RequestError(f"{cause} Only an answer can be continued.", "continue_final_message")
-        self.has_begun_json = begun.count("{") > begun.count("}") or begun.count("[") > begun.count("]")
+        self.has_begun_json = any(_is_cut_json(begun[begun.index(mark) :]) for mark in "{[" if mark in begun)
         self.prompt = prompt.partition(cut)[0] if cut else prompt
         if body.answers and model.thoughts:
             self.prompt = model.thoughts.close(self.prompt)
@@ -71,6 +72,16 @@ class Conversation:
             return {"type": "audio"}
         (self.images if part.type == "image_url" else self.videos).append(text)
         return {"type": part.type.removesuffix("_url")}
+
+
+def _is_cut_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except json.JSONDecodeError as error:
+        return not text[error.pos :].strip() or error.msg.startswith("Unterminated string")
+    except (ValueError, RecursionError):  # It has more digits or depth than Python reads.
+        return True
+    return False
 
 
 def _past_call(call: PastCall) -> dict[str, Any]:

@@ -3,8 +3,10 @@
 A conversation is reworded only where the template would drop or refuse a part of it.
 """
 
+import os
+import re
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from engine.errors import RequestError
@@ -46,6 +48,22 @@ def _round_trip(calls: int) -> list[Message]:
     return [_QUESTION, _says("assistant", "") | {"tool_calls": made}, *results]
 
 
+@dataclass(frozen=True)
+class _TurnMarks:
+    end: str
+    any_opening: str
+    """How the turns of every role begin."""
+    opening: str
+    """The assistant's."""
+
+    def reopen(self, prompt: str, at_the_end_too: bool) -> str:
+        first, *turns = prompt.split(self.end)
+        for index, turn in enumerate(turns):
+            if not turn.startswith(self.any_opening) and (turn or at_the_end_too):
+                turns[index] = self.opening + turn
+        return self.end.join([first, *turns])
+
+
 class Dialect:
     def __init__(self, template: ChatTemplate, parser: str = "auto", meant_for_tools: bool = False) -> None:
         """`parser` names the format of calls, in place of the template's own."""
@@ -60,13 +78,11 @@ class Dialect:
         late_rule = [_says("system", "probe rule"), _QUESTION, _ANSWER, _says("system", "probe reminder"), _QUESTION]
         self._shows_late_system = self._shows(late_rule, "probe rule", "probe reminder")
         self._repeats_roles = self._shows([_says("user", "probe remark"), _QUESTION], "probe remark", "probe question")
-        self._takes_a_greeting = self._shows([_ANSWER, _QUESTION], "probe answer")
-        self._takes_empty_replies = self._shows([_QUESTION, _says("assistant", ""), _QUESTION], "probe question")
         self._shows_several_calls = self._shows(_round_trip(2), "probe value 0", "probe value 1", "probe result 1")
         self._shows_media_in_results = self._probe_media_in_results()
         self._takes_thoughts_as_parts = self._probe_thoughts_as_parts()
         self._shows_whole_schemas = self._probe_whole_schemas()
-        self._turn_end = self._probe([_QUESTION, _ANSWER], add_generation_prompt=False).partition("probe answer")[2]
+        self._turn_marks = self._probe_unopened_turns()
 
         round_trip = self._probe(_round_trip(1))
         writes_calls = "probe value 0" in round_trip
@@ -99,23 +115,28 @@ class Dialect:
             listed = history.schemas_in_descriptions(listed)
         if self._shows_calls:
             try:
-                turns = self._turns(self._calls(messages))
-                prompt = self._template.render(turns, listed, add_generation_prompt, variables)
-                follows_results = add_generation_prompt and turns[-1]["role"] == "tool"
-                return self._reopened(prompt, variables) if follows_results else prompt
+                return self._render(self._calls(messages), listed, add_generation_prompt, variables)
             except RequestError:
                 # Some templates have rules of order, such as that no user speaks right after a tool.
                 if not any(message["role"] == "tool" or "tool_calls" in message for message in messages):
                     raise
-        plain = history.calls_as_text(messages, form)
-        return self._template.render(self._turns(plain), listed, add_generation_prompt, variables)
+        return self._render(history.calls_as_text(messages, form), listed, add_generation_prompt, variables)
 
-    def _reopened(self, prompt: str, variables: Mapping[str, Any]) -> str:
-        """Gemma 4's template ends a turn whose calls have words beside them, and then opens none for the reply."""
-        if not (self._turn_end.strip() and prompt.endswith(self._turn_end)):
-            return prompt
-        asked, opened = (self._template.render([_QUESTION], None, opens, variables) for opens in (False, True))
-        return prompt + opened.removeprefix(asked) if opened.startswith(asked) else prompt
+    def _render(
+        self,
+        messages: Sequence[Message],
+        tools: Tools | None,
+        add_generation_prompt: bool,
+        variables: Mapping[str, Any],
+    ) -> str:
+        try:
+            prompt = self._template.render(self._turns(messages), tools, add_generation_prompt, variables)
+        except RequestError:
+            mended = history.user_first(history.without_empty_replies(messages))
+            if not mended or mended == messages:
+                raise
+            prompt = self._template.render(self._turns(mended), tools, add_generation_prompt, variables)
+        return self._turn_marks.reopen(prompt, add_generation_prompt) if self._turn_marks else prompt
 
     def _calls(self, messages: Sequence[Message]) -> Sequence[Message]:
         if self.needs_plain_ids:
@@ -131,19 +152,13 @@ class Dialect:
             messages = history.one_system_message(messages)
         if not self._shows_system:
             messages = history.system_as_user(messages)
-        if not self._takes_empty_replies:
-            messages = history.without_empty_replies(messages) or messages
-        if not self._takes_a_greeting:
-            messages = history.user_first(messages)
         if not self._repeats_roles:
             messages = history.alternating(messages)
         return messages
 
-    def _probe(
-        self, messages: Sequence[Message], tools: Tools | None = None, add_generation_prompt: bool = True
-    ) -> str:
+    def _probe(self, messages: Sequence[Message], tools: Tools | None = None) -> str:
         try:
-            return self._template.render(messages, tools or self._probe_tools, add_generation_prompt)
+            return self._template.render(messages, tools or self._probe_tools)
         except RequestError:
             return ""
 
@@ -154,6 +169,20 @@ class Dialect:
     def _probe_whole_schemas(self) -> bool:
         function = {"name": _FUNCTION, "description": _DESCRIPTION, "parameters": _UNUSUAL_PARAMETERS}
         return "probe kind" in self._probe([_QUESTION], [{"type": "function", "function": function}])
+
+    def _probe_unopened_turns(self) -> _TurnMarks | None:
+        """Gemma 4's template ends a turn whose calls have words beside them, and opens none for what follows."""
+        plain = self._probe([_QUESTION, _ANSWER, _says("user", "probe remark")])
+        found = re.search("probe question(.*)probe answer(.*)probe remark", plain, re.DOTALL)
+        if not found:
+            return None
+        to_assistant, to_user = found.groups()
+        question, turn, result = _round_trip(1)
+        end = self._probe([question, turn | {"content": text("probe remark")}, result]).partition("probe remark")[2]
+        shared = os.path.commonprefix([to_assistant, to_user])  # noqa: RUF071 (these are not paths)
+        if not (end.strip() and shared.startswith(end) and shared != end):
+            return None
+        return _TurnMarks(end, any_opening=shared.removeprefix(end), opening=to_assistant.removeprefix(end))
 
     def _probe_media_in_results(self) -> bool:
         *before, result = _round_trip(1)

@@ -74,8 +74,8 @@ class NameThenJson(Notation):
     """`say[ARGS]{"text": "Hi"}`"""
 
     tags = ("[CALL_ID]", "[ARGS]")
-    _HEAD = re.compile(r"([^\[{\n]+)(?:\[CALL_ID\]\w+)?\[ARGS\]\s*(?=\{)")
-    _HEAD_SO_FAR = re.compile(r"[^{\n]*(?:\n\s*)?")
+    _HEAD = re.compile(r"([^\s\[{}]+)(?:\[CALL_ID\]\w+)?\[ARGS\]\s*(?=\{)")
+    _HEAD_SO_FAR = re.compile(r"[^\s{}]*\s*")
 
     def begins(self, text: str) -> bool:
         return bool(self._HEAD.match(text) or self._HEAD_SO_FAR.fullmatch(text))
@@ -141,9 +141,8 @@ class GemmaObject(Notation):
 
     OPENING = "call:"
     tags = (GEMMA_QUOTE,)
-    # The template leaves bare even a key such as 12:30, so one runs up to the colon that a value follows.
-    _VALUE_START = r'(?:<\|"|["{\[]|[\w.+-]+\s*[,}])'
-    _KEY = rf'(?<=[{{,])\s*(?P<key>[^\s{{}},"][^{{}},"]*?)(?=\s*:\s*{_VALUE_START})'
+    # The template leaves bare even a key with spaces. One with a colon could not be told from a value with no quotes.
+    _KEY = r'(?<=[{,])\s*(?P<key>[^\s{},":][^{},":]*)(?=:)'
     _NOT_JSON = re.compile(rf"{_GEMMA_STRING}|{_JSON_STRING}|{_KEY}|\b(?:True|False|None)\b", re.DOTALL)
 
     def begins(self, text: str) -> bool:
@@ -154,7 +153,9 @@ class GemmaObject(Notation):
 
     def read(self, text: str, functions: Functions) -> tuple[Any, Any]:
         def as_json(piece: re.Match[str]) -> str:
-            return json.dumps(piece[piece.lastgroup]) if piece.lastgroup else _PYTHON_WORDS.get(piece[0], piece[0])
+            if piece.lastgroup == "key":
+                return json.dumps(piece["key"].rstrip())
+            return json.dumps(piece["quoted"]) if piece.lastgroup else _PYTHON_WORDS.get(piece[0], piece[0])
 
         name, _, members = text.removeprefix(self.OPENING).partition("{")
         return name.strip(), _parse(self._NOT_JSON.sub(as_json, "{" + members))
@@ -198,11 +199,12 @@ def _object_end(text: str, braces: re.Pattern[str]) -> int | None:
 
 
 def _property(root: Schema, key: str) -> Schema:
+    """Its schema in the arguments, or in any branch if they are a union."""
     arguments = resolve(root, root)
-    properties = arguments.get("properties")
-    if isinstance(properties, dict) and key in properties:
-        return properties[key]
-    return arguments.get("additionalProperties") or True
+    branches = leaves({name: value for name, value in arguments.items() if name != "type"}, root)
+    listings = [each.get("properties") for each in (arguments, *branches)]
+    declared = [properties[key] for properties in listings if isinstance(properties, dict) and key in properties]
+    return {"anyOf": declared} if declared else arguments.get("additionalProperties") or True
 
 
 def _typed(text: str, schema: Schema, root: Schema) -> Any:

@@ -5,7 +5,7 @@ A caller's schema may hold anything. What is not understood here is left as it i
 
 import json
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 Schema = Any
@@ -46,11 +46,12 @@ _LISTED_SCHEMAS = ("anyOf", "oneOf", "allOf", "prefixItems")
 _NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _ANNOTATIONS = ("title", "description")
 _KEYWORDS = {"description", "type", "properties", "required", "nullable"}
-_BOUNDS = {
+_BOUNDS: dict[str, Callable[[Any, Any], bool]] = {
     "minimum": operator.ge,
     "maximum": operator.le,
     "exclusiveMinimum": operator.gt,
     "exclusiveMaximum": operator.lt,
+    "multipleOf": lambda value, step: not (isinstance(step, int) and step and value % step),
 }
 _JSON_TYPES = {
     type(None): "null",
@@ -83,12 +84,13 @@ def follow(reference: Any, root: Schema) -> Schema:
 
 
 def resolve(schema: Schema, root: Schema) -> dict[str, Any]:
-    """A schema's keywords, with those of the one that it refers to."""
-    if not isinstance(schema, dict):
-        return {}
-    target = follow(schema.get("$ref"), root)
-    own = {key: value for key, value in schema.items() if key != "$ref"}
-    return target | own if isinstance(target, dict) else schema
+    """A schema's keywords, with those of the ones that it refers to."""
+    resolved: dict[str, Any] = schema if isinstance(schema, dict) else {}
+    followed = []
+    while (reference := resolved.get("$ref")) not in followed and isinstance(target := follow(reference, root), dict):
+        followed.append(reference)
+        resolved = target | {key: value for key, value in resolved.items() if key != "$ref"}
+    return resolved
 
 
 def moved(schema: Schema, pointer: str) -> Schema:
@@ -106,16 +108,22 @@ def leaves(schema: Schema, root: Schema) -> Iterator[dict[str, Any]]:
     """The branches of a union, and of unions within it; or else the schema itself."""
     pending, seen = [schema], set()
     while pending:
-        each = pending.pop()
-        if each is False or id(each) in seen:
+        if (each := pending.pop()) is False:
             continue
-        seen.add(id(each))
         each = resolve(each, root)
-        branches = each.get("anyOf") or each.get("oneOf") or each.get("allOf")
-        if isinstance(branches, list) and listed_values(each) is None and not each.get("type"):
-            pending += branches
-        else:
+        parts, branches = each.get("allOf"), each.get("anyOf") or each.get("oneOf")
+        if isinstance(parts, list):
+            merged = {key: value for key, value in each.items() if key != "allOf"}
+            for part in parts:
+                merged = resolve(part, root) | merged
+            if id(parts) not in seen:
+                seen.add(id(parts))
+                pending.append(merged)
+        elif not isinstance(branches, list) or listed_values(each) is not None or each.get("type"):
             yield each
+        elif id(branches) not in seen:
+            seen.add(id(branches))
+            pending += branches
 
 
 def types_of(schema: Schema, root: Schema) -> set[str]:
@@ -128,19 +136,19 @@ def types_of(schema: Schema, root: Schema) -> set[str]:
             types.update(name for name in ALL_TYPES if name in (named if isinstance(named, list) else [named]))
         else:
             types |= ALL_TYPES
-        if each.get("nullable") is True:  # as OpenAPI and transformers write it
-            types.add("null")
     return types | {"integer"} if "number" in types else types
 
 
 def may_be(value: Any, leaf: Mapping[str, Any]) -> bool:
     """Going by the leaf's types, values and bounds. It does not look inside strings, arrays or objects."""
+    if value is None and leaf.get("nullable") is True:  # as OpenAPI and transformers write it
+        return True
     if type_of(value) not in types_of(leaf, {}):
         return False
     if (values := listed_values(leaf)) is not None:
         return value in values
     is_number = type_of(value) in ("integer", "number")
-    bounds = [(holds, leaf[key]) for key, holds in _BOUNDS.items() if isinstance(leaf.get(key), int | float)]
+    bounds = [(holds, leaf[key]) for key, holds in _BOUNDS.items() if type(leaf.get(key)) in (int, float)]
     return not is_number or all(holds(value, bound) for holds, bound in bounds)
 
 
@@ -159,6 +167,8 @@ def is_unusual(root: Schema) -> bool:
 
 def _in_lower_case(named: Any) -> Any:
     """Schemas that were written for Gemini have their types in capitals."""
+    if isinstance(named, list):
+        return [_in_lower_case(each) for each in named]
     return named.lower() if isinstance(named, str) else named
 
 

@@ -84,9 +84,10 @@ class ToolParser:
     def calls_that_end(self, whole: str) -> list[ToolCall]:
         """Those in a whole text after which no more words come."""
         calls: list[ToolCall] = []
-        for index, character in enumerate(whole, 1):
-            words, found = self.push(character, last=index == len(whole))
-            calls = found if words.strip() else calls + found
+        pieces = re.split(f"(?={'|'.join(map(re.escape, self._form.markers))})", whole)
+        for count, piece in enumerate(pieces, 1):
+            words, found = self.push(piece, last=count == len(pieces))
+            calls = [] if words.strip() else calls + found
         return calls
 
     def _read(self, text: str, last: bool) -> tuple[str, list[ToolCall]]:

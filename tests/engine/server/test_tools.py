@@ -136,6 +136,9 @@ def test_a_call_that_ends_an_unclosed_thought_is_made(chatter, tmp_path):
     with serving_template(chatter, tmp_path, templates.THINKING) as server, saying(chatter, words):
         choice = chat(server, **settings).choices[0]
         assert (called(choice), choice.finish_reason) == ([("beep", {})], "tool_calls")
+    settings["extra_body"]["stop_token_ids"] = [chatter.tokenizer.token_id("<filename>")]
+    with serving_template(chatter, tmp_path, templates.THINKING) as server, saying(chatter, f"{words}<filename>No."):
+        assert called(chat(server, **settings).choices[0]) == []
 
 
 def test_only_the_formats_own_special_tokens_are_read(chatter_folder, tmp_path):
@@ -158,9 +161,10 @@ def test_a_format_may_follow_words_but_cannot_finish_a_value(server):
         fields = {"continue_final_message": True, "response_format": {"type": "json_object", "schema": YES}}
         return chat(server, [*HELLO, {"role": "assistant", "content": words}], max_tokens=30, extra_body=fields)
 
-    assert json.loads(continued("Here it is: ").choices[0].message.content) == {"ok": True}
-    with pytest.raises(openai.BadRequestError, match="whole value"):
-        continued('{"ok":')
+    assert json.loads(continued("Scores are in [0, 1). JSON: ").choices[0].message.content) == {"ok": True}
+    for begun in ('{"ok":', '```json\n{"a": "}", "b', "["):
+        with pytest.raises(openai.BadRequestError, match="whole value"):
+            continued(begun)
 
 
 def test_a_message_whose_end_the_template_drops_cannot_be_continued(chatter, tmp_path):

@@ -92,12 +92,18 @@ def test_calls_are_shown_in_the_order_of_their_results(source, results):
 
 
 def test_a_turn_is_opened_where_the_template_closes_one_and_opens_none():
-    source = templates.GEMMA4.replace(
-        "if add_generation_prompt", "if add_generation_prompt and messages[-1].role != 'tool'"
+    source = (
+        "{% for m in messages %}{% if m.role == 'tool' %}={{ m.content }}{{ loop.previtem.content }}"
+        "{{ '<end>' if loop.previtem.content }}{% else %}"
+        "{% if loop.first or loop.previtem.role != 'tool' %}<turn {{ m.role }}>{% endif %}"
+        f"{{% for c in m.tool_calls or [] %}}{templates.QWEN_CALL}{{% else %}}{{{{ m.content }}}}<end>{{% endfor %}}"
+        "{% endif %}{% endfor %}{{ '<turn assistant>' if messages[-1].role == 'user' }}"
     )
-    assert render(source, TWO_CALLS).endswith("blue<end><assistant>")
-    goes_on = source.replace("<end>", "{{ '<end>' if m.role != 'tool' }}")
-    assert render(goes_on, TWO_CALLS).endswith("blue")
+    plain = [calls("sky"), says("tool", "blue")]
+    wordy = [calls("sky") | {"content": text("So.")}, says("tool", "blue")]
+    assert render(source, [QUESTION, *plain], []).endswith("=blue")
+    assert render(source, [QUESTION, *wordy], []).endswith("=blueSo.<end><turn assistant>")
+    assert "So.<end><turn assistant><tool_call>" in render(source, [QUESTION, *wordy, *plain], [])
 
 
 @pytest.mark.parametrize(

@@ -65,12 +65,16 @@ def push_all(reader, pieces):
         (GEMMA4, "<|tool_call>call:say{a:None,b:[1e3,-2]}", "", [("say", {"a": None, "b": [1000, -2]})]),
         (
             GEMMA4,
-            "<|tool_call>call:say{first name:1,at:{12:30:true,page[size]:[1,-2],http://a:80:None}}",
+            "<|tool_call>call:say{first name:1,at:{ a/b :true,page[size]:[1,-2],c:None}}",
             "",
-            [("say", {"first name": 1, "at": {"12:30": True, "page[size]": [1, -2], "http://a:80": None}})],
+            [("say", {"first name": 1, "at": {"a/b": True, "page[size]": [1, -2], "c": None}})],
         ),
         (GEMMA4, '<|tool_call>call:say{text:<|"|>Hi}<tool_call|>', None, []),
         (GEMMA4, "<|tool_call>call:say{text:Hi}<tool_call|>", None, []),
+        (GEMMA4, "<|tool_call>call:say{text:10:30}<tool_call|>", None, []),
+        (GEMMA4, "<|tool_call>call:say{w:1 h:2}<tool_call|>", None, []),
+        (MISTRAL, "[TOOL_CALLS]beep[ARGS]{}}", "}", BOTH[1:]),
+        (MISTRAL, '[TOOL_CALLS]say[ARGS]"text": "Hi"}', None, []),
     ],
 )
 def test_tool_calls_however_the_text_is_cut(form, text, content, calls):
@@ -108,15 +112,23 @@ def test_each_format_reads_what_it_writes(form):
         ({"anyOf": [{"type": "integer", "maximum": 5}, {"type": "string"}]}, "5", 5),
         ({"anyOf": [{"const": 1}, {"type": "string"}]}, "2", "2"),
         ({"type": "string", "nullable": True}, "None", None),
+        ({"enum": ["a"], "nullable": True}, "null", None),
+        ({"allOf": [{"type": "string"}, {"minLength": 1}]}, "62", "62"),
+        ({"$ref": "#/$defs/alias"}, "62", "62"),
+        ({"anyOf": [{"type": "integer", "multipleOf": 5}, {"type": "string"}]}, "62", "62"),
+        ({"type": ["number", "string"], "minimum": 0, "exclusiveMinimum": True}, "0.5", 0.5),
+        ({"type": ["STRING", "NULL"]}, "123", "123"),
         ({"type": "STRING"}, "123", "123"),
         ({"type": "array"}, '[1, "a"]', [1, "a"]),
         ({"$ref": "#/properties/it"}, "1.5", 1.5),
     ],
 )
 def test_a_bare_value_is_typed_by_its_schema(schema, text, value):
-    functions = {"say": {"properties": {"it": schema}, "$defs": {"code": {"type": "string"}}}}
-    _, [call] = ToolParser(QWEN_CODER, functions).push(f"<function=say><parameter=it>\n{text}\n</parameter></function>")
-    assert call.arguments == json.dumps({"it": value})
+    arguments, named = {"properties": {"it": schema}}, {"code": {"type": "string"}, "alias": {"$ref": "#/$defs/code"}}
+    for root in (arguments, {"type": "object", "anyOf": [{"properties": {}}, arguments]}):
+        parser = ToolParser(QWEN_CODER, {"say": root | {"$defs": named}})
+        _, [call] = parser.push(f"<function=say><parameter=it>\n{text}\n</parameter></function>")
+        assert call.arguments == json.dumps({"it": value})
 
 
 @pytest.mark.parametrize(

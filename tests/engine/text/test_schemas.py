@@ -162,11 +162,11 @@ def test_a_forced_call_is_read_back_valid(spellers, form):
     ids=str,
 )
 def test_a_forced_value_that_looks_like_markup_is_read_back_whole(spellers, form, schema, value):
-    functions, speller = {"srv:a/b c": holding_schema(schema)}, spellers[1]
-    text = form.write([{"name": "srv:a/b c", "arguments": {"value": value}}])
+    functions, speller = {"srv:a/b": holding_schema(schema)}, spellers[1]
+    text = form.write([{"name": "srv:a/b", "arguments": {"value": value}}])
     assert speller.accepts(calls_grammar(functions, form, speller.tokenizer, several=False), text)
     assert tools.ToolParser(form.exact(), functions).calls_that_end(text) == [
-        tools.ToolCall("srv:a/b c", json.dumps({"value": value}))
+        tools.ToolCall("srv:a/b", json.dumps({"value": value}))
     ]
 
 
