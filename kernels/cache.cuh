@@ -61,7 +61,10 @@ INLINE void cache_head(const AttentionArgs& a, u16* head, int slot, int kv_head,
     return;
   }
   float largest = 1e-20f;
-  for (int i = lane_id(); i < D; i += 32) largest = fmaxf(largest, fabsf(T::low(head[i])));
+  for (int i = lane_id(); i < D; i += 32) {
+    const float size = fabsf(T::low(head[i]));
+    largest = size == size ? fmaxf(largest, size) : infinity();  // No code is NaN, so the scale must carry it.
+  }
   const float scale = warp_max(largest) / 127;
   if (lane_id() == 0) (is_value ? a.value_scales : a.key_scales)[row] = scale;
   for (int i = lane_id(); i < D; i += 32) {

@@ -9,6 +9,7 @@ knows. A step with drafts must be read first: how many tokens it gained is not k
 """
 
 import heapq
+import math
 from bisect import insort
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from itertools import count as counter
 
 from engine.config import DRAFT_STEP_TOKENS
 from engine.scheduling.caches import KindOfCache
-from engine.scheduling.drafts import ContextDrafts, DraftSource
+from engine.scheduling.drafts import NO_TOKEN, ContextDrafts, DraftSource
 from engine.scheduling.pages import PagePool
 from engine.scheduling.request import Finish, Output, Request, TokenLogprob
 
@@ -115,7 +116,9 @@ class Scheduler:
             return
         gained: list[int] = []
         finish = None
-        if params.max_new_tokens == 0:  # Only its prompt was to be scored.
+        if request.prompt_logprobs and not request.generated and _has_nan(request.prompt_logprobs):
+            sampled = [NO_TOKEN]
+        elif params.max_new_tokens == 0:  # Only its prompt was to be scored.
             sampled, finish = [], Finish("length")
         for token in sampled:
             if token < 0:
@@ -243,3 +246,7 @@ class Scheduler:
             self._release(request)
         else:
             self.queued -= 1
+
+
+def _has_nan(scores: Sequence[TokenLogprob]) -> bool:
+    return any(math.isnan(score.logprob) for score in scores)

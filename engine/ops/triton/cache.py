@@ -105,7 +105,10 @@ def _write(
 ) -> None:
     if scales is not None:
         first, second = low.to(tl.float32), high.to(tl.float32)
-        scale = tl.maximum(tl.max(tl.maximum(tl.abs(first), tl.abs(second)), 1), 1e-20)[:, None] / 127
+        sizes = tl.maximum(tl.abs(first), tl.abs(second))
+        # No code is NaN, so the scale must carry it.
+        sizes = tl.where(tl.abs(first) + tl.abs(second) >= 0, sizes, float("inf"))
+        scale = tl.maximum(tl.max(sizes, 1), 1e-20)[:, None] / 127
         tl.store(scales + entry, scale, chosen)
         low, high = tl.floor(first / scale + 0.5).to(tl.int8), tl.floor(second / scale + 0.5).to(tl.int8)
     target = cache + entry * HEAD_DIM + pair

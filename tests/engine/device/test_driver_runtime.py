@@ -129,3 +129,15 @@ def test_graphs_add_a_pictures_early_features_in_its_own_step_alone(tiny, emulat
         monkeypatch.setattr(engine.core.runner.decoder, "forward", None)  # Only graphs are left to run the layers.
         for text, images in ((f"A {model.image}?", [image]), ("And with none?", []), (f"Now {model.image}", [image])):
             model.assert_matches(ask(engine, text, images or None), model.inputs(text, images), tolerance=0.25)
+
+
+@pytest.mark.parametrize("kv_cache_dtype", ["auto", "int8"])
+def test_a_nan_in_the_prompt_reaches_the_reply(emulated_gpu, tmp_path, kv_cache_dtype):
+    model = write_checkpoint(tmp_path, "qwen3", **SHAPE, tie_word_embeddings=False)
+    model.get_input_embeddings().weight.data[7] = float("nan")
+    model.save_pretrained(tmp_path)
+    with running(tmp_path, **emulated_gpu, **SMALL, kv_cache_dtype=kv_cache_dtype) as core:
+        (sound,) = run(core, Job([5, 6, 5], max_new_tokens=1))
+        (spoilt,) = run(core, Job([5, 7, 5], max_new_tokens=1))
+        (scored,) = run(core, Job([5, 7, 5], max_new_tokens=0, prompt_logprobs_from=1))
+    assert sound.finish.reason == "length" and spoilt.finish.status == scored.finish.status == 500
