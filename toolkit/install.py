@@ -4,8 +4,9 @@ import os
 import shlex
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from importlib.metadata import requires
 from pathlib import Path
 
 from packaging.requirements import Requirement
@@ -124,7 +125,8 @@ def plan_setup(target: Target, extras: Sequence[str] = (), index_url: str | None
     file = Path(sys.prefix if os.access(sys.prefix, os.W_OK) else cache_root(), CONSTRAINTS)
     steps: list[tuple[list[str], ...]] = []
     wanted = [requirement for name in extras for requirement in recipe.extras[name]]
-    wanted += [text for text in recipe.constraints if breaks(text, installed_version(Requirement(text).name))]
+    unmet = [text for text in recipe.constraints if breaks(text, installed_version(Requirement(text).name))]
+    wanted += [*unmet, *_dependents(recipe.constraints, unmet)]
     if transformers_problem(target, installed_version("transformers")):
         wanted.append(TRANSFORMERS)
     if torch and not force and not torch_problem(target, torch):
@@ -150,6 +152,21 @@ def plan_setup(target: Target, extras: Sequence[str] = (), index_url: str | None
     if libraries:  # Their dependencies are CUDA's libraries for servers, which fail on a Jetson.
         steps.append(([*pip, "--no-deps", *libraries],))
     return Setup(file, (pin, *recipe.constraints), tuple(steps), libraries)
+
+
+def _dependents(constraints: Sequence[str], unmet: Sequence[str]) -> Iterator[str]:
+    """Outpost's own dependencies that a change of NumPy, say, may break or has broken. pip mends only what is named."""
+    constrained, changing = ({Requirement(text).name for text in texts} for texts in (constraints, unmet))
+    for own in _needs_of("outpost-toolkit"):
+        needs = [need for need in _needs_of(own.name) if need.name in constrained]
+        if any(need.name in changing or breaks(str(need), installed_version(need.name)) for need in needs):
+            yield f"{own.name}{own.specifier}"
+
+
+def _needs_of(package: str) -> list[Requirement]:
+    """On this machine, with no extras. None if it is not installed."""
+    needs = map(Requirement, (requires(package) if installed_version(package) else None) or ())
+    return [need for need in needs if not need.marker or need.marker.evaluate({"extra": ""})]
 
 
 def run_setup(target: Target, setup: Setup) -> None:

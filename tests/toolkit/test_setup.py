@@ -50,6 +50,18 @@ def test_shows_the_recipes_commands(pretend):
     assert "no extra 'flashinfer'" in refusal("setup", "--dry-run", "--with", "flashinfer", status=2)
 
 
+@pytest.mark.parametrize(("numpy", "named"), [("2.3.0", True), ("1.26.4", True), ("1.27.0", False)])
+def test_what_is_built_on_numpy_is_resolved_again_if_need_be(
+    pretend, monkeypatch, numpy, named
+):
+    pretend(ORIN_NANO | ORIN_DRIVER)
+    needs = {"outpost-toolkit": ["ml_dtypes", "rich"], "ml_dtypes": ["numpy>=1.27"], "rich": ["numpy; extra == 'x'"]}
+    monkeypatch.setattr("toolkit.install.requires", needs.get)
+    monkeypatch.setattr("toolkit.install.installed_version", lambda name: numpy if name == "numpy" else "99")
+    words = " ".join(report("setup", "--dry-run", "--force")["commands"]).split()
+    assert ("ml_dtypes" in words) == named and "rich" not in words
+
+
 def test_video_is_left_to_pip():
     assert "Fix: pip install av" in refusal("setup", "--recipe", "cpu", "--dry-run", "--with", "video", status=2)
 
