@@ -46,6 +46,8 @@ def what_would_fit(plan: Plan) -> list[str]:
 
 def _smaller_models(plan: Plan) -> list[str]:
     """How this one happens to be stored has no bearing on another."""
+    if plan.target.settings.mem_fraction_static:  # Then the budget is not what bounds the weights.
+        return []
     unquantized = replace(plan, spec=replace(plan.spec, scheme=None))
     parameters = replan(unquantized, quantization="none", dtype="float16").sizes.weights / 2
     small = replan(unquantized, quantization="int4")
@@ -93,12 +95,14 @@ def _fitting_changes(plan: Plan) -> list[dict[str, Any]]:
 
 def _larger_board(plan: Plan) -> list[str]:
     """The smallest that holds the model, of this recipe's kind before any other."""
-    own = plan.target.recipe
+    own, settings = plan.target.recipe, plan.target.settings
+    limits = "".join(f" and no {flag(name)}" for name in ("memory", "mem_fraction_static") if getattr(settings, name))
     boards = [(recipe, name) for recipe in (own, *builtin_recipes()) for name in recipe.boards]
     boards.sort(key=lambda pair: (pair[0] is not own, pair[0].boards[pair[1]].memory))
     for recipe, name in boards:
         target = replace(plan.target, recipe=recipe, board_name=name, on_board=False)
         for quantization in ("none",) if plan.spec.hosted else dict.fromkeys((plan.config.quantization, "int4")):
             if replan(plan, target, quantization=quantization, memory=None, mem_fraction_static=None).fits:
-                return [f"Use a larger board: it fits {name} with --quantization {quantization}."]
+                remedy = "Lift the limit" if name == plan.target.board_name else "Use a larger board"
+                return [f"{remedy}: it fits {name} with --quantization {quantization}{limits}."]
     return []

@@ -16,6 +16,7 @@ from toolkit.build import ensure_pack, find_pack, wanted_pack
 from toolkit.host import software, telemetry
 from toolkit.host.machine import Machine, read_machine
 from toolkit.host.source import Source
+from toolkit.install import require_runtime
 from toolkit.launch import model_source
 from toolkit.plan import SMALLEST_CONTEXT, base_config
 from toolkit.probe import CHECK_SECONDS, run_probe
@@ -151,7 +152,7 @@ def _examine(target: Target, python: dict[str, Any], check: bool, with_model: bo
     if with_model and sound():
         with noting():
             model = model_source(target).fetch(weights=False)
-            read_spec(model)
+            require_runtime(target, choose_runtime(target, read_spec(model)))
     found: dict[str, Any] = {}
     if can_probe:
         check = check and sound()

@@ -69,7 +69,7 @@ def require_torch(model: str, pickle: str) -> None:
     if find_spec("torch") is None:
         raise OutpostError(
             f"{model} keeps its weights in {pickle}, which only torch reads, and torch is not installed.",
-            "Where torch is installed, load the model and call save_pretrained, which writes safetensors.",
+            "Run `toolkit setup`. Or, where torch is installed, write safetensors with save_pretrained.",
         )
 
 

@@ -9,6 +9,8 @@ import pytest
 from engine.device.context import FREE_MEMORY
 from engine.device.libcuda import OUT_OF_MEMORY
 from engine.selfcheck.model import CONFIG as SMALL_MODEL
+from tests.conftest import SMOLLM, model_folder
+from tests.serving import write_chatter
 from tests.toolkit.helpers import COMMAND, refusal, report, run, write_pack
 from tests.toolkit.machines import JETPACK_6_0, ORIN_DRIVER, ORIN_NANO, RTX_4090, write_tree
 from toolkit.host.source import Source, run_tool
@@ -190,6 +192,15 @@ def test_check_plan_and_bench_need_neither_torch_nor_transformers(emulated_drive
     assert in_a_process("plan", tmp_path, *flags)[1]["fits"]
     status, figures = in_a_process("bench", tmp_path, "--only-pictures", "--runs", 1, *flags)
     assert status == 0 and figures["runtime"] == "driver" and figures["picture_first_token_ms"] > 0, figures
+
+
+def test_check_fails_for_a_model_that_needs_the_missing_torch(emulated_driver, pretend, tmp_path, monkeypatch):
+    pretend(ORIN_NANO | ORIN_DRIVER)
+    monkeypatch.setattr("toolkit.install.installed_torch", lambda: None)
+    monkeypatch.setattr("toolkit.report.run_probe", lambda *_: {})
+    folder = write_chatter(tmp_path, model_folder(SMOLLM))  # Its heads are too narrow for the kernels.
+    result = run("env", "--check", folder, "--kernel-pack", emulated_driver[1])
+    assert result.exit_code == 1 and "needs torch" in result.output and "toolkit setup" in result.output
 
 
 @pytest.mark.parametrize("call", ["cuDevicePrimaryCtxRetain", "cuModuleLoadData", "cuLaunchKernelEx"])

@@ -170,3 +170,10 @@ def test_the_pool_for_requests_keeps_no_model_out_and_grows_with_what_is_spare(t
     assert roomy["requests_bytes"] == pytest.approx(8 * GIB / 16, rel=0.02) and roomy["peak_bytes"] <= 8 * GIB
     discrete = report("plan", SMALL, "--sysroot", tree(RTX_4090))
     assert discrete["peak_bytes"] == sum(discrete[f"{part}_bytes"] for part in PARTS if part != "requests")
+
+
+@pytest.mark.parametrize("limit", [("--memory", "2GiB"), ("--mem-fraction-static", 0.3)], ids=str)
+def test_advice_that_needs_a_limit_lifted_says_so(limit):
+    said = run("plan", SHAPES / "qwen2.5-7b", "--board", "orin-nano-8gb", *limit).output
+    assert f"Lift the limit: it fits orin-nano-8gb with --quantization int4 and no {limit[0]}." in said
+    assert "7.6 billion" not in said

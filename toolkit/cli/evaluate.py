@@ -7,6 +7,7 @@ import typer
 from toolkit.advice import refusal
 from toolkit.cli.options import Json, Model, Only
 from toolkit.cli.output import print_json, table
+from toolkit.install import require_runtime
 from toolkit.launch import plan_model, runnable
 from toolkit.plan import Plan
 from toolkit.schema import UsageError, format_size
@@ -62,6 +63,7 @@ def _plan(settings: Settings) -> Plan:
     plan = plan_model(runnable(choose_target(Settings(max_running_requests=1).over(settings))))
     if not plan.fits:
         raise refusal(plan)
+    require_runtime(plan.target, plan.runtime)
     return plan
 
 
