@@ -51,9 +51,7 @@ def test_shows_the_recipes_commands(pretend):
 
 
 @pytest.mark.parametrize(("numpy", "named"), [("2.3.0", True), ("1.26.4", True), ("1.27.0", False)])
-def test_what_is_built_on_numpy_is_resolved_again_if_need_be(
-    pretend, monkeypatch, numpy, named
-):
+def test_what_is_built_on_numpy_is_resolved_again_if_need_be(pretend, monkeypatch, numpy, named):
     pretend(ORIN_NANO | ORIN_DRIVER)
     needs = {"outpost-toolkit": ["ml_dtypes", "rich"], "ml_dtypes": ["numpy>=1.27"], "rich": ["numpy; extra == 'x'"]}
     monkeypatch.setattr("toolkit.install.requires", needs.get)
