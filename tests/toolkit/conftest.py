@@ -6,6 +6,7 @@ import pytest
 
 from tests.toolkit.helpers import ROOT
 from tests.toolkit.machines import machine_of, write_tree
+from toolkit.host.gpu import _probe
 from toolkit.paths import cache_root
 from toolkit.settings import Settings
 
@@ -15,7 +16,10 @@ def _own_surroundings(monkeypatch):
     for name in Settings.model_fields:
         monkeypatch.delenv(f"TOOLKIT_{name.upper()}", raising=False)
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep if os.environ.get("PYTHONPATH") else None)
+    libraries = os.environ.get("LD_LIBRARY_PATH")
     yield
+    if os.environ.get("LD_LIBRARY_PATH") != libraries:  # Later tests must not remember an emulated GPU.
+        _probe.cache_clear()
     for name in ("toolkit", "engine"):  # A command run in this process leaves them writing to its closed stream.
         logger = logging.getLogger(name)
         logger.handlers, logger.propagate = [], True
