@@ -156,7 +156,8 @@ def plan_setup(target: Target, extras: Sequence[str] = (), index_url: str | None
 
 def _dependents(constraints: Sequence[str], unmet: Sequence[str]) -> Iterator[str]:
     """Outpost's own dependencies that a change of NumPy, say, may break or has broken. pip mends only what is named."""
-    constrained, changing = ({Requirement(text).name for text in texts} for texts in (constraints, unmet))
+    constrained = {Requirement(text).name for text in constraints}
+    changing = {Requirement(text).name for text in unmet}
     for own in _needs_of("outpost-toolkit"):
         needs = [need for need in _needs_of(own.name) if need.name in constrained]
         if any(need.name in changing or breaks(str(need), installed_version(need.name)) for need in needs):
@@ -164,8 +165,10 @@ def _dependents(constraints: Sequence[str], unmet: Sequence[str]) -> Iterator[st
 
 
 def _needs_of(package: str) -> list[Requirement]:
-    """On this machine, with no extras. None if it is not installed."""
-    needs = map(Requirement, (requires(package) if installed_version(package) else None) or ())
+    """On this machine, with no extras."""
+    if not installed_version(package):
+        return []
+    needs = map(Requirement, requires(package) or ())
     return [need for need in needs if not need.marker or need.marker.evaluate({"extra": ""})]
 
 

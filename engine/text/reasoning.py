@@ -94,7 +94,9 @@ class ReasoningSplitter:
         if not self._trim:
             return text
         text = self._blank + text
-        words = text.lstrip()
-        blank = text.removesuffix(words)
-        self._trim, self._blank = not words, "" if words else blank
-        return blank.rpartition("\n")[2] + words if words and "\n" in blank else words
+        if not (words := text.lstrip()):
+            self._blank = text
+            return ""
+        self._trim, self._blank = False, ""
+        _, newline, indentation = text.removesuffix(words).rpartition("\n")
+        return indentation + words if newline else words

@@ -113,17 +113,22 @@ def leaves(schema: Schema, root: Schema) -> Iterator[dict[str, Any]]:
         each = resolve(each, root)
         parts, branches = each.get("allOf"), each.get("anyOf") or each.get("oneOf")
         if isinstance(parts, list):
-            merged = {key: value for key, value in each.items() if key != "allOf"}
-            for part in parts:
-                merged = resolve(part, root) | merged
             if id(parts) not in seen:
                 seen.add(id(parts))
-                pending.append(merged)
+                pending.append(_with_its_parts(each, root))
         elif not isinstance(branches, list) or listed_values(each) is not None or each.get("type"):
             yield each
         elif id(branches) not in seen:
             seen.add(id(branches))
             pending += branches
+
+
+def _with_its_parts(schema: Mapping[str, Any], root: Schema) -> dict[str, Any]:
+    """Where two parts of its `allOf` have one keyword, the first holds."""
+    merged = {key: value for key, value in schema.items() if key != "allOf"}
+    for part in schema["allOf"]:
+        merged = resolve(part, root) | merged
+    return merged
 
 
 def types_of(schema: Schema, root: Schema) -> set[str]:

@@ -14,7 +14,8 @@ from toolkit.client import error_message
 from toolkit.containers.health import reachable
 
 QUESTION = "What colour is the sky?"
-BUSY, TOO_LARGE = (429, 503), 413
+BUSY = (429, 503)
+TOO_LARGE = 413
 SAMPLE_RATE = 16000
 SEE_THE_LOG = "The server's last lines give the cause."
 

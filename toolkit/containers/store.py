@@ -177,7 +177,8 @@ class Store:
         try:
             with writing_to(self.folder):
                 self._require_space(daemon, release)
-                self._relink(self._copy(Blobs(bundle / "blobs"), release.manifest))
+                copied = self._copy(Blobs(bundle / "blobs"), release.manifest)
+                self._relink(copied)
                 self._link(release, files)
                 _require_memory(release)
                 release.ensure_image(daemon, checked=True)

@@ -169,19 +169,18 @@ def test_reasoning_however_the_text_is_cut(thinking, text, expected):
         assert tuple(map("".join, zip(*results, strict=True))) == expected, pieces
 
 
-def test_gemmas_thought_loses_its_label_and_a_cut_loses_nothing():
-    text, thought = "<|channel>thought\nHmm\n<channel|>\n\nYes", Thought(reasoning.GEMMA4, False)
+@pytest.mark.parametrize(
+    ("text", "thinking", "answer"),
+    [
+        ("<|channel>thought\nHmm\n<channel|>\n\nYes", "Hmm", "Yes"),
+        ("<|channel>though\n<channel|>\n  Yes", "though", "  Yes"),
+    ],
+    ids=["labelled", "unlabelled and indented"],
+)
+def test_gemmas_thought_loses_its_label_and_a_cut_loses_nothing(text, thinking, answer):
+    thought = Thought(reasoning.GEMMA4, False)
     for pieces in cuts(text):
         results = push_all(ReasoningSplitter(thought), pieces)
-        assert tuple(map("".join, zip(*results, strict=True))) == ("Hmm", "Yes"), pieces
+        assert tuple(map("".join, zip(*results, strict=True))) == (thinking, answer), pieces
         results = map(ReasoningSplitter(thought).cut, pieces)
-        assert tuple(map("".join, zip(*results, strict=True))) == (text.removesuffix("Yes"), "Yes"), pieces
-
-
-def test_a_thought_may_lack_its_label_and_a_cut_keeps_indentation():
-    text, thought = "<|channel>though\n<channel|>\n  Yes", Thought(reasoning.GEMMA4, False)
-    for pieces in cuts(text):
-        results = push_all(ReasoningSplitter(thought), pieces)
-        assert tuple(map("".join, zip(*results, strict=True))) == ("though", "  Yes"), pieces
-        results = map(ReasoningSplitter(thought).cut, pieces)
-        assert tuple(map("".join, zip(*results, strict=True))) == (text.removesuffix("  Yes"), "  Yes"), pieces
+        assert tuple(map("".join, zip(*results, strict=True))) == (text.removesuffix(answer), answer), pieces
