@@ -1,6 +1,8 @@
 """The largest step that an engine runs, and the runner's buffers for it."""
 
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from engine.config import DRAFT_STEP_TOKENS, PAGE_SIZE, EngineConfig
 from engine.memory.buffers import Buffers, BufferSpec
@@ -13,6 +15,8 @@ USUAL_ALTERNATIVES = 20
 GRAPH_SEQUENCES = 8
 """The sequences that a prefill graph has room for."""
 PREFILL_GRAPH_TOKENS = (8, 16, 32, 64, 96, 128, 192, 256)
+CHECKING_GRAPH_TOKENS = range(2, 9)
+"""With speculation, one request's step has a graph of its exact size: a round has many launches, and all would pad."""
 LONG_PREFILL_GRAPH_TOKENS = (320, 384, 448, *range(512, 2049, 128))
 LONG_PREFILL_SHARE = 4
 """A long graph takes a quarter of a step's budget at most. The budget follows the size of the GPU, and a small one
@@ -42,19 +46,27 @@ def staging_words(config: EngineConfig) -> int:
     return PAGE_TABLES * table + sequences * STATE_WORDS + draws_and_their_sources
 
 
-def graph_sizes(config: EngineConfig) -> tuple[list[int], list[int]]:
-    """The token counts of the decode graphs and of the prefill graphs."""
+class GraphSizes(NamedTuple):
+    """In tokens."""
+
+    decode: Sequence[int] = ()
+    checking: Sequence[int] = ()
+    prefill: Sequence[int] = ()
+
+
+def graph_sizes(config: EngineConfig) -> GraphSizes:
     if config.device == "cpu" or config.disable_cuda_graph:
-        return [], []
+        return GraphSizes()
     budget = config.chunked_prefill_size
     largest = min(config.cuda_graph_max_bs, config.max_running_requests, budget)
     steps = (1, 2, 4, 8, 12, 16, 24, *range(32, 128, 16), *range(128, largest, 32))
     decode = [*(size for size in steps if size < largest), largest] if largest > 0 else []
-    short = [size for size in PREFILL_GRAPH_TOKENS if size <= budget]
+    checking = [size for size in CHECKING_GRAPH_TOKENS if size <= budget] if config.speculative_num_draft_tokens else []
+    prefill = [size for size in PREFILL_GRAPH_TOKENS if size <= budget]
     # A long graph is captured on a real step, and FlashInfer's first plan of a shape is for a made-up one.
-    if "flashinfer" in (config.attention_backend, *config.backends):
-        return decode, short
-    return decode, short + [size for size in LONG_PREFILL_GRAPH_TOKENS if LONG_PREFILL_SHARE * size <= budget]
+    if "flashinfer" not in (config.attention_backend, *config.backends):
+        prefill += [size for size in LONG_PREFILL_GRAPH_TOKENS if LONG_PREFILL_SHARE * size <= budget]
+    return GraphSizes(decode, checking, prefill)
 
 
 def runner_buffers(spec: ModelSpec, config: EngineConfig) -> Buffers:

@@ -4,7 +4,7 @@ from functools import partial
 
 from engine.config import EngineConfig
 from engine.device.interface import Buffer, Device, Graph
-from engine.memory.steps import GRAPH_SEQUENCES, PREFILL_GRAPH_TOKENS, graph_sizes
+from engine.memory.steps import GRAPH_SEQUENCES, PREFILL_GRAPH_TOKENS, GraphSizes, graph_sizes
 from engine.ops.interface import Planned
 from engine.ops.select import Selection
 from engine.runtime.protocols import Decoder
@@ -29,16 +29,17 @@ class Graphs:
         """The graphs of prefills always add `early`, so it must be zero for a step that has none."""
         waiting = ["attention", *(["experts"] if spec.mixtures else []), *(["delta"] if spec.recurrent else [])]
         replayable = not any(selection.backends[op] in READS_ON_THE_HOST for op in waiting)
-        decode_sizes, prefill_sizes = graph_sizes(config) if replayable else ([], [])
+        sizes = graph_sizes(config) if replayable else GraphSizes()
         attention = selection.ops.attention if replayable else None
         self._device, self._planned = device, attention if isinstance(attention, Planned) else None
         self._telling_depth = spec.telling_depth
         """So many layers are run before each capture, to load their kernels."""
         self._decoder, self._staging = decoder, staging
-        self._decode = [Shape(size, size, size, 1) for size in decode_sizes]
-        self._prefill = [Shape(size, GRAPH_SEQUENCES, 0, size) for size in prefill_sizes]
+        self._decode = [Shape(size, size, size, 1) for size in sizes.decode]
+        self._prefill = [Shape(size, 1, 0, size) for size in sizes.checking]
+        self._prefill += [Shape(size, GRAPH_SEQUENCES, 0, size) for size in sizes.prefill]
         self._graphs = {shape: self._capture(shape, None) for shape in self._decode}
-        self._waiting = {shape for shape in self._prefill if shape.tokens not in PREFILL_GRAPH_TOKENS}
+        self._waiting = {shape for shape in self._prefill if shape.tokens > PREFILL_GRAPH_TOKENS[-1]}
         """Long prefills are captured when they first come, which spares the start their time."""
         self._graphs |= {shape: self._capture(shape, early) for shape in self._prefill if shape not in self._waiting}
         self._early = early
