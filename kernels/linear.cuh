@@ -183,7 +183,7 @@ INLINE void linear_in_groups(const LinearArgs& a, const Update& update) {
   if (a.norm)
     for (int column = 8 * threadIdx.x; column < m.columns; column += 8 * blockDim.x)
       copy_async(norm + column, a.norm + column);
-  if (!EXPERTS && lane_id() == 0) prefetch_tiles<BITS>(a, at.tile);
+  if (BITS > 4 && !EXPERTS && lane_id() == 0) prefetch_tiles<BITS>(a, at.tile);
   wait_for_previous();
 
   for (int round = blockIdx.x; round * TILE < m.rows; round += gridDim.x * (warp_count() >> a.split_shift)) {

@@ -1,6 +1,8 @@
 // The `refine` op: adds a split head's low plane to the likeliest logits that came from its high one.
 #include "linear.cuh"
 
+constexpr int WARPS = 8;
+
 // Each quad of lanes gets the low plane's logit for a token of its own. The tensor cores do not care that the rows
 // come from all over the matrix, so each quad reads its token's pair of rows in place of the pair that it usually has.
 template <class T>
@@ -21,26 +23,31 @@ INLINE float low_logit(MatrixView m, int token, const u16* x) {
 }
 
 // Tokens are dealt to the warps in turn, and each warp refines its best eight: no block waits for another.
-// Grid: runs of 8 warps, rows. Shared memory holds a float for each warp, and then a row of the input.
+// Grid: runs of WARPS warps, rows. Shared memory holds each thread's best, a float for each warp, and a row of the input.
 template <class T>
 INLINE void refine(const LinearArgs& a) {
   const int vocabulary = a.matrix.rows, columns = a.matrix.columns;
-  const u32 warps = gridDim.x * warp_count();
+  const u32 warps = gridDim.x * WARPS;
   float* logits = static_cast<float*>(a.out) + u64(blockIdx.y) * a.out_stride;
-  float* squares = reinterpret_cast<float*>(shared_memory());
-  u16* x = reinterpret_cast<u16*>(squares + warp_count());
+  auto& firsts = as<Best[32][WARPS]>(shared_memory());
+  float* squares = reinterpret_cast<float*>(&firsts + 1);
+  u16* x = reinterpret_cast<u16*>(squares + WARPS);
   wait_for_previous();
   stage<T>(a, [&](int) { return a.x + u64(blockIdx.y) * columns; }, 1, columns, x, 0, a.norm, squares);
 
-  const Logits own{logits, vocabulary, blockIdx.x * warp_count() + warp_id() + lane_id() * warps, 32 * warps};
-  Best mine = own.best_after({infinity(), -1});
+  // Each lane starts from the best of its share. Other threads find that for it, so that neighbours read together.
+  const u32 for_warp = threadIdx.x % WARPS, for_lane = threadIdx.x / WARPS, step = 32 * warps;
+  const Logits share{logits, vocabulary, blockIdx.x * WARPS + for_warp + for_lane * warps, step};
+  firsts[for_lane][for_warp] = share.best_after({infinity(), -1});
+  __syncthreads();
+  Best mine = firsts[lane_id()][warp_id()];
   int token = vocabulary;
   for (int quad = 0; quad < 8; quad++) {
     Best best = mine;
     best.merge_warp();
     if (quad == lane_id() >> 2) token = best.index;
     // The whole warp looks for the next of the lane that has given one up.
-    const Logits theirs{logits, vocabulary, best.index % own.step + lane_id() * own.step, 32 * own.step};
+    const Logits theirs{logits, vocabulary, best.index % step + lane_id() * step, 32 * step};
     Best next = theirs.best_after(best);
     next.merge_warp();
     if (mine.index == best.index && best.index < vocabulary) mine = next;
@@ -49,4 +56,4 @@ INLINE void refine(const LinearArgs& a) {
   __syncwarp();
   if (lane_id() % 4 == 0 && token < vocabulary) logits[token] += low;
 }
-TYPED_KERNELS(refine, 256, LinearArgs, refine<T>)
+TYPED_KERNELS(refine, 32 * WARPS, LinearArgs, refine<T>)

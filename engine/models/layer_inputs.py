@@ -44,7 +44,8 @@ class LayerInputs:
     def look_up(self, ids: NDArray[np.int32], step: Activations) -> None:
         """On the host, which must therefore know every token of the step."""
         assert ids.min() >= 0
-        ids = np.where(np.isin(ids, self._placeholders), self._spec.pad_token, ids)
+        for placeholder in self._placeholders:
+            ids = np.where(ids == placeholder, self._spec.pad_token, ids)
         inputs = step.view("layer_inputs", self._spec.layer_inputs_size)
         for start in range(0, len(ids), ROWS_AT_ONCE):
             rows = self._weights.table(ids[start : start + ROWS_AT_ONCE]).astype(np.float32) * math.sqrt(self._size)

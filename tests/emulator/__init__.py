@@ -22,6 +22,7 @@ class Emulator:
     """Launches at once, on torch's tensors."""
 
     overlaps = True
+    sm_shared = 100 << 10
 
     def __init__(self, cache, sm_count=3):
         self.cache, self.sm_count = cache, sm_count

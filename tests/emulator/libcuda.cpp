@@ -101,8 +101,8 @@ int cuDeviceGet(int* out, int) { return give(out, 0); }
 int cuDeviceGetName(char* out, int size, int) { return snprintf(out, size, "Orin"), SUCCESS; }
 int cuDeviceTotalMem_v2(size_t* out, int) { return give(out, size_t(8) << 30); }
 int cuDeviceGetAttribute(int* out, int attribute, int) {
-  const int SMS = 16, INTEGRATED = 18, MAJOR = 75, MINOR = 76;
-  return give(out, std::map<int, int>{{SMS, 2}, {INTEGRATED, 1}, {MAJOR, 8}, {MINOR, 7}}[attribute]);
+  const int SMS = 16, INTEGRATED = 18, MAJOR = 75, MINOR = 76, SHARED = 81;
+  return give(out, std::map<int, int>{{SMS, 2}, {INTEGRATED, 1}, {MAJOR, 8}, {MINOR, 7}, {SHARED, 164 << 10}}[attribute]);
 }
 
 int cuDevicePrimaryCtxGetState(int, unsigned*, int* active) { return give(active, 0); }

@@ -42,12 +42,11 @@ def plan_decode(pairs: int, head_dim: int, sm_count: int) -> DecodePlan:
     if pairs <= sm_count:
         # Latency counts. A block holds all the pages that fit shared memory, as merging blocks costs a microsecond.
         warps = 640 // head_dim
-        return DecodePlan(
-            min(min(sm_count, ATTENTION_PARTS) // pairs, 32), warps, part_pages=(3 if head_dim == 64 else 2) * warps
-        )
+        parts = min(min(sm_count, ATTENTION_PARTS) // pairs, 32)
+        return DecodePlan(parts, warps, part_pages=min(256 // head_dim, 3) * warps)
     # Bandwidth counts. Blocks shrink until all fit the GPU at once, down to five an SM, so that one's start and end
     # hide behind the others.
-    warps = 5 if pairs <= 2 * sm_count else 3 if pairs <= 4 * sm_count else 2
+    warps = 4 if pairs <= 2 * sm_count else 3 if pairs <= 4 * sm_count else 2
     return DecodePlan(1, max(warps * 128 // head_dim, 2), part_pages=1)
 
 

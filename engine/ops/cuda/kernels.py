@@ -5,7 +5,13 @@ from ctypes import POINTER, Structure, byref, c_int, c_uint, c_void_p
 from typing import Protocol
 
 from engine.device.interface import Device
-from engine.device.libcuda import CAPABILITY_MAJOR, CAPABILITY_MINOR, MULTIPROCESSOR_COUNT, LibCuda
+from engine.device.libcuda import (
+    CAPABILITY_MAJOR,
+    CAPABILITY_MINOR,
+    MULTIPROCESSOR_COUNT,
+    SHARED_MEMORY_PER_MULTIPROCESSOR,
+    LibCuda,
+)
 from engine.ops.cuda.pack import Pack
 
 REBUILD = "Run `toolkit env --check`; `toolkit build` makes a pack for this GPU."
@@ -14,7 +20,7 @@ OLDER_DRIVER = (
     "later), or give `toolkit build --cuda` the driver's release and serve with --kernel-pack."
 )
 SHARED_MEMORY = 98 * 1024
-"""What a launch may ask for: SM86 and SM89 give a block 99 KiB, and kernels declare up to 1 KiB themselves."""
+"""What a kernel may need: SM86 and SM89 give a block 99 KiB, and kernels declare up to 1 KiB themselves."""
 
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6
@@ -24,6 +30,8 @@ class Kernels(Protocol):
     """What launchers know of the GPU."""
 
     sm_count: int
+    sm_shared: int
+    """An SM's shared memory, in bytes. A launch may ask for half of it, even if that is more than `SHARED_MEMORY`."""
     overlaps: bool
     """Whether a kernel may start before the previous one ends."""
 
@@ -59,9 +67,14 @@ class LoadedPack:
         self._cuda = cuda = LibCuda()
         self._stream, self._launch = device.stream, cuda.function("cuLaunchKernelEx")
         gpu, version = cuda.number("cuCtxGetDevice"), cuda.number("cuDriverGetVersion")
-        major, minor, all_sms = (
+        major, minor, all_sms, self.sm_shared = (
             cuda.number("cuDeviceGetAttribute", attribute, gpu)
-            for attribute in (CAPABILITY_MAJOR, CAPABILITY_MINOR, MULTIPROCESSOR_COUNT)
+            for attribute in (
+                CAPABILITY_MAJOR,
+                CAPABILITY_MINOR,
+                MULTIPROCESSOR_COUNT,
+                SHARED_MEMORY_PER_MULTIPROCESSOR,
+            )
         )
         pack, driver = Pack.open(folder), (version // 1000, version % 1000 // 10)
         code = pack.select((major, minor), driver)
@@ -94,6 +107,8 @@ class LoadedPack:
         cuda, function = self._cuda, c_void_p()
         status = cuda.function("cuModuleGetFunction")(byref(function), self._modules.get(source), name.encode())
         cuda.check(status, f"Finding {name} in the kernel pack", REBUILD)
-        cuda.call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_SIZE_BYTES, SHARED_MEMORY)
+        cuda.call(
+            "cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_SIZE_BYTES, max(SHARED_MEMORY, self.sm_shared // 2)
+        )
         self._functions[name] = function
         return function

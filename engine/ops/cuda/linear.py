@@ -54,22 +54,31 @@ class LinearPlan(NamedTuple):
 
 @cache
 def plan(
-    rows: int, columns: int, bits: int, tokens: int, normed: bool, sm_count: int, overlaps: bool, spared: int = 0
+    rows: int,
+    columns: int,
+    bits: int,
+    tokens: int,
+    normed: bool,
+    sm_count: int,
+    overlaps: bool,
+    spared: int = 0,
+    gated: bool = False,
 ) -> LinearPlan:
     """It leaves `spared` bytes of shared memory."""
     tiles, units = ceil_div(rows, TILE_ROWS), columns // UNIT_COLUMNS
     # A few tiles more than SMs are better doubled up on some SMs than left for a second round on all.
     blocks = tiles if 2 * tiles <= 3 * sm_count and units <= 32 else min(tiles, sm_count)
     work, warps = ceil_div(tiles, blocks) * units, MOST_WARPS
-    if overlaps and work <= 32:
-        # Sixteen warps take all of an SM's registers. Fewer leave room for the next kernel to load its weights.
+    feeds_attention = normed and not gated
+    if overlaps and work <= (96 if feeds_attention and tokens == 1 else 32):
+        # Sixteen warps take all of an SM's registers. Fewer leave room for the next kernel to load its weights or keys.
         warps = 4 if work <= 16 and not normed else 8
     elif bits == 16 and sm_count > 64 and tiles > 32 * sm_count and tokens <= OCTET:
         warps = 4  # a head: with more rows open at once, a large GPU's memory gets slower
 
     def steps(shift: int) -> int:
-        """A warp's units, and about two more for each tile that it finishes."""
-        return ceil_div(ceil_div(tiles, blocks), warps >> shift) * (ceil_div(units, 1 << shift) + 2)
+        """A warp's units, and about two more for each tile that it finishes, or four if it shares the tile."""
+        return ceil_div(ceil_div(tiles, blocks), warps >> shift) * (ceil_div(units, 1 << shift) + (4 if shift else 2))
 
     prefetch = PREFETCH_BYTES if overlaps and bits > 4 and tiles > 2 * sm_count else 0
     split_shift = min(range(warps.bit_length()), key=steps)
@@ -134,7 +143,8 @@ class LinearLauncher:
 
         splits_a_pair = epilogue in (STORE, ADD) and (rows % 2 or out.stride(0) % 2 or out.data_ptr() % 4)
         if tokens <= FEW_TOKENS and columns % UNIT_COLUMNS == 0 and not splits_a_pair:
-            how = plan(rows, columns, bits, tokens, norm is not None, kernels.sm_count, kernels.overlaps)
+            normed = norm is not None
+            how = plan(rows, columns, bits, tokens, normed, kernels.sm_count, kernels.overlaps, gated=layer.gated)
             # Past one octet, the product kernel is faster unless the whole input fits shared memory.
             if tokens <= OCTET or how.slab_units * UNIT_COLUMNS >= columns:
                 args = self.few_tokens_args(x, layer, out, norm, epilogue, how)

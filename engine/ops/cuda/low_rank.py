@@ -56,7 +56,7 @@ class LowRankLauncher:
     ) -> None:
         kernels, bits, room = self.kernels, describe(layer.weight)[1], _shared_bytes(update, MOST_WARPS)
         shape = update.rows, update.columns, bits, update.tokens
-        how = plan(*shape, norm is not None, kernels.sm_count, kernels.overlaps, room)
+        how = plan(*shape, norm is not None, kernels.sm_count, kernels.overlaps, room, layer.gated)
         base = self.linear.few_tokens_args(x, layer, out, norm, epilogue_of(layer, out, add), how)
         args = AdaptedArgs(linear=base, update=update, place=how.shared)
         name, grid = f"adapted_{bits}_{self.dtype}", (how.blocks, 1, 1)

@@ -11,6 +11,8 @@ from engine.ops.packed import Packed
 WARPS_SHIFT = 3
 WARPS = 1 << WARPS_SHIFT
 THREADS = 32 * WARPS
+BEST_BYTES = 8
+"""A score and its token."""
 
 
 class RefineLauncher:
@@ -34,5 +36,5 @@ class RefineLauncher:
             stage_shift=WARPS_SHIFT,
             eps=norm.eps,
         )
-        grid, shared = (sets // WARPS, rows, 1), WARPS * FLOAT + columns * x.itemsize
+        grid, shared = (sets // WARPS, rows, 1), THREADS * BEST_BYTES + WARPS * FLOAT + columns * x.itemsize
         self._kernels.launch("planes", f"refine_{self._dtype}", grid, THREADS, args, shared)

@@ -1,6 +1,7 @@
 """Launches the product kernel for many tokens, and chooses its blocks."""
 
 import itertools
+import math
 from ctypes import Structure
 from functools import cache
 from typing import NamedTuple
@@ -112,6 +113,12 @@ def shape_for_groups(rows: int, columns: int, bits: int, group_size: int) -> Sha
     return min(fitting, key=lambda shape: ceil_div(rows, shape.rows) * shape.nanoseconds)
 
 
+def shared_to_spread(blocks: int, kernels: Kernels) -> int:
+    """Blocks that start early crowd onto the first SMs to come free. With so many bytes each, an SM holds its share."""
+    share = ceil_div(blocks, kernels.sm_count)
+    return kernels.sm_shared // (share + 1)  # The driver adds some to each, so one more block does not fit.
+
+
 def describe_output(
     out: Buffer, rows: int, epilogue: int, activation: Activation, bias: Buffer | None = None
 ) -> OutputArgs:
@@ -156,4 +163,7 @@ class ProductLauncher:
     def launch(self, args: ProductArgs, bits: int, shape: Shape) -> None:
         grid = shape.grid(args.matrix.rows, 2 * args.matrix.columns, args.runs, args.splits)
         name = f"product_{bits}_{shape.rows}x{shape.tokens}_{self._dtype}"
-        self._kernels.launch("product", name, grid, THREADS, args, shape.shared(bits))
+        shared = shape.shared(bits)
+        if self._kernels.overlaps:
+            shared = max(shared, shared_to_spread(math.prod(grid), self._kernels))
+        self._kernels.launch("product", name, grid, THREADS, args, shared)

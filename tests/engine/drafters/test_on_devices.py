@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from engine.memory.footprint import footprint
+from engine.runtime.graphs import Graphs
 from tests.drafters import write_pair
 from tests.engine.device.test_driver_runtime import SHAPE, assert_as_close_as_transformers
 from tests.engine.runtime.driving import Job, prompts, run, running
@@ -45,6 +46,28 @@ def test_on_the_emulator(emulated_gpu, emulated_driver, algorithm, tmp_path, dra
     assert any(accepted for _, accepted in rounds)
     assert_as_close_as_transformers(exact, done)
     assert_drafts_as_on_the_cpu(tmp_path, settings, draft_logits)
+
+
+@pytest.mark.parametrize("algorithm", ["STANDALONE", "NEXTN"])
+def test_one_requests_rounds_replay_graphs_with_no_padding(
+    emulated_gpu, algorithm, tmp_path, rounds, never_backing_off, monkeypatch
+):
+    _, settings = write_pair(tmp_path, algorithm, **SHAPE)
+    plain, drafted = (Job(prompts(3)[0], max_new_tokens=8) for _ in range(2))
+    with running(tmp_path, **emulated_gpu, **SMALL) as core:
+        run(core, plain)
+    padding, pad = [], Graphs.pad
+
+    def noted(graphs, shape):
+        padded = pad(graphs, shape)
+        padding.append((padded.tokens - shape.tokens, padded.sequences - 1, padded in graphs._graphs))
+        return padded
+
+    monkeypatch.setattr(Graphs, "pad", noted)
+    with running(tmp_path, **emulated_gpu, **settings, **SMALL) as core:
+        run(core, drafted)
+    assert rounds and set(padding) == {(0, 0, True)}
+    assert drafted.request.tokens == plain.request.tokens
 
 
 @pytest.mark.gpu

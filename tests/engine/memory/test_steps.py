@@ -19,5 +19,5 @@ from engine.memory.steps import graph_sizes
     ids=str,
 )
 def test_the_longest_prefill_with_a_graph(settings, longest):
-    _, prefills = graph_sizes(EngineConfig("", device="cuda", **settings))
+    prefills = graph_sizes(EngineConfig("", device="cuda", **settings)).prefill
     assert prefills == sorted(prefills) and prefills[-1] == longest

@@ -24,7 +24,7 @@ WITH_CUBLAS = replace(SCRATCH, wide=20_000, unpacked=10_000)
 class Watched:
     """Notes the sources of what is launched. It claims one SM, which the smallest product fills."""
 
-    sm_count = 1
+    sm_count, sm_shared = 1, 100 << 10
 
     def __init__(self, kernels):
         self.kernels, self.overlaps, self.sources = kernels, kernels.overlaps, set()
