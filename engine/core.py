@@ -73,8 +73,6 @@ class Core:
         self.failure: BaseException | None = None
         self.busy_since: float | None = None
         self._overlap = config.device == "cuda" if overlap is None else overlap
-        if self.spec.layer_inputs_size:  # The host looks each token up, so it cannot work ahead of one.
-            self._overlap = False
         self._pool = PagePool(config.pages, PAGE_SIZE, reuse=not config.disable_radix_cache)
         self._scheduler = Scheduler(
             self._pool,

@@ -173,6 +173,10 @@ def sample_reference(place: int) -> int:
     return -1 - place
 
 
+def referred_place(reference: int) -> int:
+    return -1 - reference
+
+
 @runtime_checkable
 class Planned(Protocol):
     """An `attention` op that has work to do on the host for each step."""

@@ -1,4 +1,4 @@
-"""Runs steps on the device. `forward` and `sample` only queue work; `read` waits for it."""
+"""Runs steps on the device. `forward` and `sample` queue a step's work; `read` waits for it."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,6 +10,7 @@ from engine.integers import ceil_div
 from engine.memory.decoder import pool_pages
 from engine.memory.packing import GREEDY_SETS, REFINED_SETS
 from engine.memory.steps import SCORED_ROWS, logit_rows, runner_buffers, runner_host_buffers
+from engine.ops.interface import Batch, referred_place
 from engine.ops.select import Selection
 from engine.runtime.drafting import DraftRunner
 from engine.runtime.encoder import Encoder
@@ -153,6 +154,8 @@ class Runner:
         staged = self._staging.upload(step, shape, self._places)
         if self._adapters:
             self._adapters.choose(step, shape.tokens)
+        if self._looks_tokens_up:
+            self._wait_for_samples(staged.batch)
         self.decoder.embed(staged.batch, self._sampled)
         places, count = {}, 0
         for work in step:
@@ -160,6 +163,17 @@ class Runner:
                 places[work.request] = count
                 count += work.samples
         return Flight(step, staged, places)
+
+    def _wait_for_samples(self, batch: Batch) -> None:
+        """Puts the last step's in the place of their references, in the host's copy of the batch."""
+        assert batch.host
+        ids = batch.host.tokens[:, 0]
+        unread = {row: referred_place(token) for row, token in enumerate(ids.tolist()) if token < 0}
+        if unread:
+            self._done.synchronize()
+        for row, place in unread.items():
+            # As in the `embed` op, token 0 stands in where the logits were not numbers.
+            ids[row] = max(self._received[place], 0)
 
     def _run_layers(self, shape: Shape, early: Buffer | None) -> None:
         self._graphs.run(shape, early)
