@@ -20,7 +20,7 @@ struct LinearArgs {
   int split_shift;  // 2^this warps share a tile's columns, so that a narrow matrix still fills the GPU
   int stage_shift;  // 2^this warps, 8 at most, share a token while the input is staged
   int slab_units;   // the columns of the input that fit shared memory at once
-  int prefetch;     // bytes that each warp asks L2 for while the previous kernel runs
+  int prefetch;     // bytes that each warp asks L2 for while the previous kernel runs; in 4 bits, none
   float eps;
 };
 

@@ -23,7 +23,7 @@ INLINE float low_logit(MatrixView m, int token, const u16* x) {
 }
 
 // Tokens are dealt to the warps in turn, and each warp refines its best eight: no block waits for another.
-// Grid: runs of WARPS warps, rows. Shared memory holds each thread's best, a float for each warp, and a row of the input.
+// Grid: runs of warps, rows. Shared memory holds each thread's best, a float for each warp, and a row of the input.
 template <class T>
 INLINE void refine(const LinearArgs& a) {
   const int vocabulary = a.matrix.rows, columns = a.matrix.columns;

@@ -14,7 +14,7 @@ LIBRARY = "libcuda.so.1"
 """By name: each release of JetPack keeps it in another folder."""
 
 OUT_OF_MEMORY = 2
-MULTIPROCESSOR_COUNT, CAPABILITY_MAJOR, CAPABILITY_MINOR, SHARED_MEMORY_PER_MULTIPROCESSOR = 16, 75, 76, 81
+MULTIPROCESSOR_COUNT, CAPABILITY_MAJOR, CAPABILITY_MINOR, SHARED_MEMORY_PER_SM = 16, 75, 76, 81
 STACK_SIZE = 0
 
 _P = c_void_p  # a handle, an address on the device, or where a result goes

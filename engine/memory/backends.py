@@ -106,13 +106,13 @@ def scratch(spec: ModelSpec, config: EngineConfig) -> Scratch:
 
 def flashinfer_workspace(spec: ModelSpec, config: EngineConfig) -> int:
     """In bytes. FlashInfer keeps float32 results for every head and every row of every tile that it splits."""
-    decodes, checks, prefills = (max(sizes, default=0) for sizes in graph_sizes(config))
+    decodes, *prefills = (max(sizes, default=0) for sizes in graph_sizes(config))
     sizes = [0]
     for attention in spec.attentions:
         rows = max(
             2 * MOST_SMS // attention.kv_heads * FLASHINFER_TILE_ROWS,
             decodes * (attention.group + FLASHINFER_DECODE_ROWS),
-            max(checks, prefills) * attention.group + GRAPH_SEQUENCES * FLASHINFER_TILE_ROWS,
+            max(prefills) * attention.group + GRAPH_SEQUENCES * FLASHINFER_TILE_ROWS,
         )
         sizes.append(attention.heads * rows * (attention.head_dim + 1) * FLOAT)
     return max(sizes)

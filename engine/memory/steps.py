@@ -16,7 +16,7 @@ GRAPH_SEQUENCES = 8
 """The sequences that a prefill graph has room for."""
 PREFILL_GRAPH_TOKENS = (8, 16, 32, 64, 96, 128, 192, 256)
 CHECKING_GRAPH_TOKENS = range(2, 9)
-"""With speculation, one request's step has a graph of its exact size: a round has many launches, and all would pad."""
+"""With speculation, one request's passes have graphs of their exact size. Padding would add up to 3% to a round."""
 LONG_PREFILL_GRAPH_TOKENS = (320, 384, 448, *range(512, 2049, 128))
 LONG_PREFILL_SHARE = 4
 """A long graph takes a quarter of a step's budget at most. The budget follows the size of the GPU, and a small one
@@ -52,6 +52,7 @@ class GraphSizes(NamedTuple):
     decode: Sequence[int] = ()
     checking: Sequence[int] = ()
     prefill: Sequence[int] = ()
+    long_prefill: Sequence[int] = ()
 
 
 def graph_sizes(config: EngineConfig) -> GraphSizes:
@@ -64,9 +65,10 @@ def graph_sizes(config: EngineConfig) -> GraphSizes:
     checking = [size for size in CHECKING_GRAPH_TOKENS if size <= budget] if config.speculative_num_draft_tokens else []
     prefill = [size for size in PREFILL_GRAPH_TOKENS if size <= budget]
     # A long graph is captured on a real step, and FlashInfer's first plan of a shape is for a made-up one.
-    if "flashinfer" not in (config.attention_backend, *config.backends):
-        prefill += [size for size in LONG_PREFILL_GRAPH_TOKENS if LONG_PREFILL_SHARE * size <= budget]
-    return GraphSizes(decode, checking, prefill)
+    if "flashinfer" in (config.attention_backend, *config.backends):
+        return GraphSizes(decode, checking, prefill)
+    long_prefill = [size for size in LONG_PREFILL_GRAPH_TOKENS if LONG_PREFILL_SHARE * size <= budget]
+    return GraphSizes(decode, checking, prefill, long_prefill)
 
 
 def runner_buffers(spec: ModelSpec, config: EngineConfig) -> Buffers:

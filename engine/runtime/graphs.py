@@ -4,7 +4,7 @@ from functools import partial
 
 from engine.config import EngineConfig
 from engine.device.interface import Buffer, Device, Graph
-from engine.memory.steps import GRAPH_SEQUENCES, PREFILL_GRAPH_TOKENS, GraphSizes, graph_sizes
+from engine.memory.steps import GRAPH_SEQUENCES, GraphSizes, graph_sizes
 from engine.ops.interface import Planned
 from engine.ops.select import Selection
 from engine.runtime.protocols import Decoder
@@ -37,9 +37,9 @@ class Graphs:
         self._decoder, self._staging = decoder, staging
         self._decode = [Shape(size, size, size, 1) for size in sizes.decode]
         self._prefill = [Shape(size, 1, 0, size) for size in sizes.checking]
-        self._prefill += [Shape(size, GRAPH_SEQUENCES, 0, size) for size in sizes.prefill]
+        self._prefill += [Shape(size, GRAPH_SEQUENCES, 0, size) for size in (*sizes.prefill, *sizes.long_prefill)]
         self._graphs = {shape: self._capture(shape, None) for shape in self._decode}
-        self._waiting = {shape for shape in self._prefill if shape.tokens > PREFILL_GRAPH_TOKENS[-1]}
+        self._waiting = {shape for shape in self._prefill if shape.tokens in sizes.long_prefill}
         """Long prefills are captured when they first come, which spares the start their time."""
         self._graphs |= {shape: self._capture(shape, early) for shape in self._prefill if shape not in self._waiting}
         self._early = early

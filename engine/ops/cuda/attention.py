@@ -17,6 +17,8 @@ VARLEN_HEAD_DIMS = (64, 80, 128)
 LARGEST_DOUBLED_HEAD = 80
 """With larger heads, a warp has no registers for the scores of 32 query rows."""
 LARGEST_GROUP = 16
+WARP_PAGES = {64: 3, 128: 2, 256: 1, 512: 1}
+"""By the size of a head, the pages that a warp takes before a decode is split. Merging blocks costs a microsecond."""
 
 
 class AttentionArgs(Structure):
@@ -40,10 +42,10 @@ class DecodePlan(NamedTuple):
 def plan_decode(pairs: int, head_dim: int, sm_count: int) -> DecodePlan:
     """`pairs` counts sequences times KV heads. Lengths are unknown here, so the kernel leaves spare parts idle."""
     if pairs <= sm_count:
-        # Latency counts. A block holds all the pages that fit shared memory, as merging blocks costs a microsecond.
+        # Latency counts.
         warps = 640 // head_dim
         parts = min(min(sm_count, ATTENTION_PARTS) // pairs, 32)
-        return DecodePlan(parts, warps, part_pages=min(256 // head_dim, 3) * warps)
+        return DecodePlan(parts, warps, part_pages=WARP_PAGES[head_dim] * warps)
     # Bandwidth counts. Blocks shrink until all fit the GPU at once, down to five an SM, so that one's start and end
     # hide behind the others.
     warps = 4 if pairs <= 2 * sm_count else 3 if pairs <= 4 * sm_count else 2

@@ -9,7 +9,7 @@ from engine.device.libcuda import (
     CAPABILITY_MAJOR,
     CAPABILITY_MINOR,
     MULTIPROCESSOR_COUNT,
-    SHARED_MEMORY_PER_MULTIPROCESSOR,
+    SHARED_MEMORY_PER_SM,
     LibCuda,
 )
 from engine.ops.cuda.pack import Pack
@@ -69,12 +69,7 @@ class LoadedPack:
         gpu, version = cuda.number("cuCtxGetDevice"), cuda.number("cuDriverGetVersion")
         major, minor, all_sms, self.sm_shared = (
             cuda.number("cuDeviceGetAttribute", attribute, gpu)
-            for attribute in (
-                CAPABILITY_MAJOR,
-                CAPABILITY_MINOR,
-                MULTIPROCESSOR_COUNT,
-                SHARED_MEMORY_PER_MULTIPROCESSOR,
-            )
+            for attribute in (CAPABILITY_MAJOR, CAPABILITY_MINOR, MULTIPROCESSOR_COUNT, SHARED_MEMORY_PER_SM)
         )
         pack, driver = Pack.open(folder), (version // 1000, version % 1000 // 10)
         code = pack.select((major, minor), driver)
@@ -107,8 +102,7 @@ class LoadedPack:
         cuda, function = self._cuda, c_void_p()
         status = cuda.function("cuModuleGetFunction")(byref(function), self._modules.get(source), name.encode())
         cuda.check(status, f"Finding {name} in the kernel pack", REBUILD)
-        cuda.call(
-            "cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_SIZE_BYTES, max(SHARED_MEMORY, self.sm_shared // 2)
-        )
+        most_shared = max(SHARED_MEMORY, self.sm_shared // 2)
+        cuda.call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_SIZE_BYTES, most_shared)
         self._functions[name] = function
         return function

@@ -64,7 +64,7 @@ def plan(
     spared: int = 0,
     gated: bool = False,
 ) -> LinearPlan:
-    """It leaves `spared` bytes of shared memory."""
+    """It leaves `spared` bytes of shared memory. `work` is a block's units, and its limits are an H200's."""
     tiles, units = ceil_div(rows, TILE_ROWS), columns // UNIT_COLUMNS
     # A few tiles more than SMs are better doubled up on some SMs than left for a second round on all.
     blocks = tiles if 2 * tiles <= 3 * sm_count and units <= 32 else min(tiles, sm_count)

@@ -116,6 +116,7 @@ def test_a_long_prefill_is_captured_when_it_first_comes(emulated_gpu, tmp_path, 
     with running(tmp_path, **emulated_gpu, **SMALL | {"chunked_prefill_size": 192, "max_total_tokens": 192}) as core:
         graphs = core.runner._graphs
         graphs._prefill.sort()  # The made-up long size lies among the short ones.
+        assert graphs._waiting
         run(core, first)
         assert not graphs._waiting
         monkeypatch.setattr(core.runner.decoder, "forward", None)

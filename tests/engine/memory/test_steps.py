@@ -19,5 +19,6 @@ from engine.memory.steps import graph_sizes
     ids=str,
 )
 def test_the_longest_prefill_with_a_graph(settings, longest):
-    prefills = graph_sizes(EngineConfig("", device="cuda", **settings)).prefill
+    sizes = graph_sizes(EngineConfig("", device="cuda", **settings))
+    prefills = [*sizes.prefill, *sizes.long_prefill]
     assert prefills == sorted(prefills) and prefills[-1] == longest
