@@ -4,14 +4,13 @@ Usage: python benchmarks/adapters.py [SMS [driver|torch]]
 """
 
 import json
-import multiprocessing
 import sys
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+from apart import apart
 from safetensors.numpy import save_file
 
 import toolkit
@@ -43,18 +42,12 @@ def rates(settings: dict, lora_path: str | None = None) -> list[float]:
         return [typical(partial(decode_rate, engine, prompts, requests), 3) for requests in (1, 8)]
 
 
-def rates_apart(settings: dict, lora_path: str | None = None) -> list[float]:
-    """In a process of its own: the launches of a process's second engine lie further apart than its first one's."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
-        return child.submit(rates, settings, lora_path).result()
-
-
 def main(sm_count: str = "8", runtime: str = "auto") -> None:
     settings = {"load_format": "dummy", "skip_tokenizer_init": True, "quantization": "int4", "sm_count": sm_count}
     settings |= {"runtime": runtime, "max_total_tokens": 8192, "max_running_requests": 8}
     with tempfile.TemporaryDirectory() as folder:
         write_adapter(Path(folder))
-        alone, adapted = rates_apart(settings), rates_apart(settings | {"lora_paths": [f"tuned={folder}"]}, "tuned")
+        alone, adapted = apart(rates, settings), apart(rates, settings | {"lora_paths": [f"tuned={folder}"]}, "tuned")
     for label, before, after in zip(("one request", "eight requests"), alone, adapted, strict=True):
         print(f"{label:16}{before:.1f} tokens/s, and {after:.1f} with the adapter: {1 - after / before:.1%} less")
 

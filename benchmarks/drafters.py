@@ -11,7 +11,6 @@ held, and only the cost means anything:
         speculative_draft_model_path=HuggingFaceTB/SmolLM2-135M-Instruct
 """
 
-import gc
 import sys
 import time
 from itertools import pairwise
@@ -19,6 +18,7 @@ from queue import SimpleQueue
 from statistics import mean
 from typing import NamedTuple
 
+from apart import apart
 from speculation import TASKS
 from transformers import AutoTokenizer
 
@@ -49,7 +49,8 @@ def reply(engine: toolkit.Engine, prompt: list[int]) -> list[Round]:
 
 
 def replies(model: str, prompts: list[list[int]], settings: dict[str, str]) -> list[list[Round]]:
-    gc.collect()  # The last engine's weights.
+    if settings.get("load_format") == "dummy":
+        drafts.LEAST_CHANCE = 0
     with toolkit.start_engine(model, **SIZES | settings) as engine:
         if engine.config.device == "cuda":
             reply(engine, RANDOM_PROMPT)  # loads the kernels that no graph holds
@@ -64,12 +65,11 @@ def chat_prompts(model: str) -> list[list[int]]:
 
 def main(model: str, algorithm: str, *pairs: str) -> None:
     settings = dict(pair.split("=", 1) for pair in pairs)
-    if is_random := settings.get("load_format") == "dummy":
-        drafts.LEAST_CHANCE = 0
+    is_random = settings.get("load_format") == "dummy"
     prompts = [RANDOM_PROMPT] * len(QUESTIONS) if is_random else chat_prompts(model)
     without = {name: value for name, value in settings.items() if not name.startswith("speculative_")}
-    (plain,) = replies(model, prompts[:1], without)
-    drafted = replies(model, prompts, settings | {"speculative_algorithm": algorithm})
+    (plain,) = apart(replies, model, prompts[:1], without)
+    drafted = apart(replies, model, prompts, settings | {"speculative_algorithm": algorithm})
 
     rounds = [each for one in drafted for each in one]
     step, cost = mean(each.seconds for each in plain), mean(each.seconds for each in rounds)

@@ -3,12 +3,12 @@
 Usage: python benchmarks/throughput.py [BACKEND ...]
 """
 
-import multiprocessing
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
+
+from apart import apart
 
 import toolkit
 from toolkit.bench.offline import Prompts, decode_rate, first_token_ms, greedy, offline_rate, typical
@@ -39,15 +39,16 @@ def measure_backend(backend: str) -> str:
     return f"| {backend} | {offline:,.0f} | {decode:,.0f} | {first:.1f} |"
 
 
+def measure_reuse(disabled: bool) -> float:
+    with start(disable_radix_cache=disabled) as engine:
+        return typical(partial(shared_prefix_rate, engine, Prompts(engine.core.spec.vocab_size)), 5)
+
+
 def main(backends: list[str]) -> None:
     print("| Attention | Offline, tokens/s | One request, tokens/s | First token after 2,048, ms |\n|---|---|---|---|")
-    for backend in backends:  # A process each: a second offline run in one process is up to 5% faster than the first.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
-            print(child.submit(measure_backend, backend).result(), flush=True)
-    rates = []
-    for disabled in (False, True):
-        with start(disable_radix_cache=disabled) as engine:
-            rates.append(typical(partial(shared_prefix_rate, engine, Prompts(engine.core.spec.vocab_size)), 5))
+    for backend in backends:
+        print(apart(measure_backend, backend), flush=True)
+    rates = [apart(measure_reuse, disabled) for disabled in (False, True)]
     print(f"Shared prefix: {rates[0]:,.0f} tokens/s, {rates[1]:,.0f} without reuse: {rates[0] / rates[1]:.1f} times")
 
 
