@@ -77,8 +77,9 @@ def plan(
         warps = 4  # a head: with more rows open at once, a large GPU's memory gets slower
 
     def steps(shift: int) -> int:
-        """A warp's units, and about two more for each tile that it finishes, or four if it shares the tile."""
-        return ceil_div(ceil_div(tiles, blocks), warps >> shift) * (ceil_div(units, 1 << shift) + (4 if shift else 2))
+        """A warp's units, and about two more for each tile that it finishes, or four for a shared, packed one."""
+        finishing = 4 if shift and bits < 16 else 2
+        return ceil_div(ceil_div(tiles, blocks), warps >> shift) * (ceil_div(units, 1 << shift) + finishing)
 
     prefetch = PREFETCH_BYTES if overlaps and bits > 4 and tiles > 2 * sm_count else 0
     split_shift = min(range(warps.bit_length()), key=steps)
