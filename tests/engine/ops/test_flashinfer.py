@@ -1,5 +1,7 @@
 """FlashInfer compiles its kernels for each head size and for windows, so the GPU tests keep to heads of 64."""
 
+import copy
+
 import numpy as np
 import pytest
 
@@ -9,7 +11,7 @@ from engine.errors import OutpostError
 from engine.ops.flashinfer.table import fullest, page_table
 from tests.checkpoints import write_checkpoint
 from tests.engine.ops.test_gpu_triton import assert_as_close_as_transformers, replays  # noqa: F401
-from tests.engine.runtime.driving import running
+from tests.engine.runtime.driving import Job, errors, prompts, run, running
 from tests.engine.runtime.test_gpu_engine import WIDE
 
 PAGES = np.arange(100, 112, dtype=np.int32)
@@ -57,6 +59,15 @@ def test_under_graphs_and_without(flashinfer, family, changes, tmp_path, replays
         assert {op: name for op, name in core.backends.items() if name != "cuda"} == {"attention": "flashinfer"}
         assert_as_close_as_transformers(core, exact)
     assert len(set(replays)) > 1
+
+
+@pytest.mark.gpu
+def test_a_short_prompt_whose_graph_is_as_large_as_a_decodes(flashinfer, tmp_path):
+    exact = write_checkpoint(tmp_path, "qwen2", **WIDE | {"num_attention_heads": 7, "num_key_value_heads": 1})
+    with running(tmp_path, **flashinfer, max_running_requests=8) as core:
+        jobs = [run(core, Job(prompt, logprobs=5))[0] for prompt in prompts(3, 8)]
+    ours, theirs = errors(exact, copy.deepcopy(exact).bfloat16(), jobs)
+    assert ours < 2 * theirs
 
 
 @pytest.mark.gpu
