@@ -97,10 +97,9 @@ def test_priority_orders_the_queue(narrow, gather):
     crowd = gather(narrow)
     with droning(narrow.engine):
         crowd.block()
-        for rid, priority in (("low", -1), ("plain", 0), ("high", 1)):
-            crowd.send(rid, priority=priority)
+        queued = [crowd.send(rid, priority=priority) for rid, priority in (("low", -1), ("plain", 0), ("high", 1))]
         crowd.release()
-        wait_until_idle(narrow.engine)
+        assert [each.result().status_code for each in queued] == [200] * 3
     assert crowd.ended == ["blocker", "high", "plain", "low"]
 
 
