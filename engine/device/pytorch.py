@@ -63,7 +63,11 @@ class TorchDevice(Device):
         self._cuda.call("cuMemcpyHtoDAsync_v2", out.data_ptr(), data.ctypes.data, data.nbytes, self.stream())
 
     def receive(self, buffer: Tensor, out: NDArray[Any]) -> None:
-        _host_bytes(out).copy_(_bytes_of(buffer), non_blocking=True)
+        if not (buffer.is_cuda and buffer.nbytes):
+            _host_bytes(out).copy_(_bytes_of(buffer))
+            return
+        assert out.nbytes == buffer.nbytes and out.flags.c_contiguous and buffer.is_contiguous()
+        self._cuda.call("cuMemcpyDtoHAsync_v2", out.ctypes.data, buffer.data_ptr(), out.nbytes, self.stream())
 
     def copy(self, buffer: Tensor, out: Tensor) -> None:
         _bytes_of(out).copy_(_bytes_of(buffer))

@@ -50,7 +50,4 @@ def pass_buffers(drafter: DrafterSpec, config: EngineConfig) -> Buffers:
 def pass_host_buffers(config: EngineConfig) -> Buffers:
     """The layout of each of a step's passes may still be waiting for its copy."""
     stages = HOST_STAGES + config.speculative_num_draft_tokens
-    return {
-        "received": BufferSpec((DRAFT_STEP_TOKENS,), "int32"),
-        "stages": BufferSpec((stages, staging_words(config)), "int32"),
-    }
+    return {"stages": BufferSpec((stages, staging_words(config)), "int32")}

@@ -64,15 +64,12 @@ def graph_sizes(config: EngineConfig) -> GraphSizes:
     decode = [*(size for size in steps if size < largest), largest] if largest > 0 else []
     checking = [size for size in CHECKING_GRAPH_TOKENS if size <= budget] if config.speculative_num_draft_tokens else []
     prefill = [size for size in PREFILL_GRAPH_TOKENS if size <= budget]
-    # A long graph is captured on a real step, and FlashInfer's first plan of a shape is for a made-up one.
-    if "flashinfer" in (config.attention_backend, *config.backends):
-        return GraphSizes(decode, checking, prefill)
     long_prefill = [size for size in LONG_PREFILL_GRAPH_TOKENS if LONG_PREFILL_SHARE * size <= budget]
     return GraphSizes(decode, checking, prefill, long_prefill)
 
 
 def runner_buffers(spec: ModelSpec, config: EngineConfig) -> Buffers:
-    rows, drafts = logit_rows(config), DRAFT_STEP_TOKENS if config.has_drafter else 0
+    rows = logit_rows(config)
     return {
         "logits": BufferSpec((rows, spec.vocab_size), "float32"),
         "sampled_from": BufferSpec((rows, spec.hidden_size), config.dtype),  # the rows of the residual stream
@@ -80,16 +77,20 @@ def runner_buffers(spec: ModelSpec, config: EngineConfig) -> Buffers:
         "biased": BufferSpec((spec.vocab_size,), "int32"),
         "biases": BufferSpec((spec.vocab_size,), "float32"),
         "allowed": BufferSpec((math.ceil(spec.vocab_size / 8),), "uint8"),
-        "sampled": BufferSpec((rows + drafts,), "int32", zeroed=True),
+        "sampled": BufferSpec((_samples_and_drafts(config),), "int32", zeroed=True),
         "words": BufferSpec((staging_words(config),), "int32", zeroed=True),
     }
 
 
 def runner_host_buffers(config: EngineConfig) -> Buffers:
     return {
-        "received": BufferSpec((logit_rows(config),), "int32"),
+        "received": BufferSpec((_samples_and_drafts(config),), "int32"),
         "stages": BufferSpec((HOST_STAGES, staging_words(config)), "int32"),
     }
+
+
+def _samples_and_drafts(config: EngineConfig) -> int:
+    return logit_rows(config) + (DRAFT_STEP_TOKENS if config.has_drafter else 0)
 
 
 def score_buffers(rows: int, alternatives: int) -> Buffers:

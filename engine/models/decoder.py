@@ -53,6 +53,7 @@ class NativeDecoder:
         self._buffers = device.allocate(activation_buffers(spec, config) | history_buffers(config.pages))
         self.hidden, self.history = self._buffers["hidden"], self._buffers["history"]
         self.taps: Sequence[Tap] = ()
+        self._first_borrower = spec.depth - spec.borrowing
 
         self._angles = []
         for rope in ropes(spec):
@@ -115,10 +116,10 @@ class NativeDecoder:
             self.ops.rotary(angles.rotary, batch, rotation)
 
     def _run_layers(self, batch: Batch, depth: int | None = None, early: Buffer | None = None) -> None:
-        step, first_borrower = self._activations(batch), self._spec.depth - self._spec.borrowing
+        step = self._activations(batch)
         self._tap(0, step)
         for index, layer in enumerate(self._layers[:depth]):
-            if index == first_borrower and batch.wanted:
+            if index == self._first_borrower and batch.wanted:
                 batch = batch.wanted
                 if len(batch.tokens) == 0:
                     return

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -48,6 +48,7 @@ LOG2_E = math.log2(math.e)
 
 Matrix = Buffer | Packed
 """[outputs, inputs]"""
+References = TypeVar("References", int, Buffer)
 
 
 @dataclass(frozen=True)
@@ -111,6 +112,15 @@ class Attention:
     """An earlier layer has written this cache, and this one has only queries."""
 
 
+class Shape(NamedTuple):
+    """What fixes a batch's place in its buffer and its launches, and so what a graph is captured for."""
+
+    tokens: int
+    sequences: int
+    decodes: int
+    longest_query: int
+
+
 class HostBatch(NamedTuple):
     tokens: NDArray[np.int32]
     sequences: NDArray[np.int32]
@@ -146,6 +156,10 @@ class Batch:
     wanted: "Batch | None" = None
     """Its first sequences, if the others need only fill the caches."""
 
+    @property
+    def shape(self) -> Shape:
+        return Shape(self.tokens.shape[0], self.sequences.shape[0], self.decodes, self.longest_query)
+
     def leading(self, tokens: int, sequences: int, longest_query: int) -> "Batch":
         """Its first sequences, which include every decode."""
         windowed = self.windowed and self.windowed.leading(tokens, sequences, longest_query)
@@ -173,8 +187,13 @@ def sample_reference(place: int) -> int:
     return -1 - place
 
 
-def referred_place(reference: int) -> int:
+def referred_place(reference: References) -> References:
     return -1 - reference
+
+
+def referred_token(reference: int, samples: NDArray[np.int32]) -> int:
+    """As in the `embed` op, token 0 stands in where the logits were not numbers."""
+    return max(int(samples[referred_place(reference)]), 0)
 
 
 @runtime_checkable

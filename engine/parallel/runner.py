@@ -11,13 +11,12 @@ from torch import Tensor
 
 from engine.config import EngineConfig
 from engine.errors import OutpostError
-from engine.ops.interface import Experts, Linear, Norm, Ops
+from engine.ops.interface import Experts, Linear, Norm, Ops, Shape
 from engine.ops.select import Selection
 from engine.parallel.loader import ShareLoader, Summed
 from engine.parallel.team import Team
 from engine.runtime.native import load_model
 from engine.runtime.runner import Flight, Runner
-from engine.runtime.staging import Shape
 from engine.scheduling.request import TokenLogprob
 from engine.scheduling.scheduler import Work
 from engine.specs.model import ModelSpec

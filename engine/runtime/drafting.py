@@ -13,6 +13,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from engine.device.context import current_device
 from engine.device.interface import Buffer, Device
@@ -21,9 +22,9 @@ from engine.memory.packing import GREEDY_SETS
 from engine.memory.steps import logit_rows
 from engine.models.drafter import LoadedDrafter
 from engine.models.heads import Head, MtpHead
-from engine.ops.interface import sample_reference
+from engine.ops.interface import Shape, referred_token, sample_reference
 from engine.runtime.graphs import Graphs
-from engine.runtime.staging import Shape, Staging, shape_of
+from engine.runtime.staging import Staging, shape_of
 from engine.scheduling.request import Request
 from engine.scheduling.scheduler import Work
 
@@ -37,14 +38,14 @@ class _Pass(NamedTuple):
 
 
 class DraftRunner:
-    def __init__(self, drafter: LoadedDrafter, sampled: Buffer) -> None:
-        """`sampled` has a step's samples, and then room for its drafts."""
+    def __init__(self, drafter: LoadedDrafter, sampled: Buffer, received: NDArray[np.int32]) -> None:
+        """`sampled` has a step's samples, and then room for its drafts. `received` is the host's copy of it."""
         spec, config = drafter.spec, drafter.config
         self._decoder, self._ops, self._sampled = drafter.decoder, drafter.selection.ops, sampled
         self._device = device = current_device(config)
         buffers = device.allocate(pass_buffers(spec, config))
         host = {name: device.pinned(each) for name, each in pass_host_buffers(config).items()}
-        self._latest, self._received, self._drafted = buffers["latest"], host["received"], device.event()
+        self._latest, self._received, self._drafted = buffers["latest"], received, device.event()
         self._first_place = logit_rows(config)
         self._lag = 1 - spec.lead
         """A head's slot for a token holds what it made of the next one."""
@@ -79,18 +80,16 @@ class DraftRunner:
             place += len(links)
         for work, draft in zip(drafting, references, strict=True):
             work.draft = draft
-        self._device.receive(self._sampled[self._first_place : place], self._received[: place - self._first_place])
+        drafts = slice(self._first_place, place)
+        self._device.receive(self._sampled[drafts], self._received[drafts])
         self._drafted.record()
 
     def read(self) -> None:
         """Waits for the drafts, and puts them in the place of their references."""
         if self._unread:
             self._drafted.synchronize()
-            # As in the `embed` op, token 0 stands in where the logits were not numbers.
-            tokens = enumerate(self._received.clip(min=0).tolist(), self._first_place)
-            drafts = {sample_reference(place): token for place, token in tokens}
             for work in self._unread:
-                work.draft = [drafts[reference] for reference in work.draft]
+                work.draft = [referred_token(reference, self._received) for reference in work.draft]
             self._unread = []
 
     def keep_pictures(self, step: list[Work]) -> None:

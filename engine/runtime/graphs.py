@@ -5,10 +5,10 @@ from functools import partial
 from engine.config import EngineConfig
 from engine.device.interface import Buffer, Device, Graph
 from engine.memory.steps import GRAPH_SEQUENCES, GraphSizes, graph_sizes
-from engine.ops.interface import Planned
+from engine.ops.interface import Batch, Planned, Shape
 from engine.ops.select import Selection
 from engine.runtime.protocols import Decoder
-from engine.runtime.staging import Shape, Staging
+from engine.runtime.staging import Staging
 from engine.specs.model import ModelSpec
 
 READS_ON_THE_HOST = ("reference", "torch")
@@ -62,12 +62,16 @@ class Graphs:
         self._decoder.forward(batch, early=early)
         if shape in self._waiting:
             self._waiting.remove(shape)
+            self._plan(batch)
             self._graphs[shape] = self._device.capture(partial(self._decoder.forward, batch, early=self._early))
 
     def _capture(self, shape: Shape, early: Buffer | None) -> Graph:
         batch = self._staging.upload([], shape, {}).batch
-        if self._planned:
-            self._planned.plan(batch)
+        self._plan(batch)
         self._decoder.forward(batch, self._telling_depth, early)
         self._device.synchronize()
         return self._device.capture(partial(self._decoder.forward, batch, early=early))
+
+    def _plan(self, batch: Batch) -> None:
+        if self._planned:
+            self._planned.plan(batch)

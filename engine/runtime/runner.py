@@ -10,14 +10,14 @@ from engine.integers import ceil_div
 from engine.memory.decoder import pool_pages
 from engine.memory.packing import GREEDY_SETS, REFINED_SETS
 from engine.memory.steps import SCORED_ROWS, logit_rows, runner_buffers, runner_host_buffers
-from engine.ops.interface import Batch, referred_place
+from engine.ops.interface import Batch, Shape, referred_token
 from engine.ops.select import Selection
 from engine.runtime.drafting import DraftRunner
 from engine.runtime.encoder import Encoder
 from engine.runtime.graphs import Graphs
 from engine.runtime.logits import Scorer, Scores, Steering
 from engine.runtime.protocols import Model
-from engine.runtime.staging import Shape, Staged, Staging, shape_of
+from engine.runtime.staging import Staged, Staging, shape_of
 from engine.scheduling.request import Finish, Request, SamplingParams, TokenLogprob
 from engine.scheduling.scheduler import Work
 from engine.specs.model import ModelSpec
@@ -63,7 +63,7 @@ class Runner:
         self._borrows = spec.borrowing > 0 and not reads_every_row
         self._looks_tokens_up = spec.layer_inputs_size > 0
         self._head_is_split = config.output_head == "split"
-        self._drafting = DraftRunner(model.drafter, self._sampled) if model.drafter else None
+        self._drafting = DraftRunner(model.drafter, self._sampled, self._received) if model.drafter else None
         self._done = device.event()
         self._places: dict[Request, int] = {}
         self._warm_up(spec, config)
@@ -168,12 +168,11 @@ class Runner:
         """Puts the last step's in the place of their references, in the host's copy of the batch."""
         assert batch.host
         ids = batch.host.tokens[:, 0]
-        unread = {row: referred_place(token) for row, token in enumerate(ids.tolist()) if token < 0}
+        unread = {row: token for row, token in enumerate(ids.tolist()) if token < 0}
         if unread:
             self._done.synchronize()
-        for row, place in unread.items():
-            # As in the `embed` op, token 0 stands in where the logits were not numbers.
-            ids[row] = max(self._received[place], 0)
+        for row, reference in unread.items():
+            ids[row] = referred_token(reference, self._received)
 
     def _run_layers(self, shape: Shape, early: Buffer | None) -> None:
         self._graphs.run(shape, early)

@@ -4,7 +4,7 @@ from array import array
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from engine.config import PAGE_SIZE
 from engine.device.interface import Buffer, Device
 from engine.memory.steps import DRAW_WORDS, SEQUENCE_WORDS, STATE_SAVES, STATE_WORDS, TOKEN_WORDS
-from engine.ops.interface import Batch, HostBatch, sample_reference
+from engine.ops.interface import Batch, HostBatch, Shape, sample_reference
 from engine.ops.sampling import pack_row
 from engine.scheduling.request import Request, StateUse
 from engine.scheduling.scheduler import Work
@@ -24,15 +24,6 @@ KEPT_VIEWS = 128
 """The first shapes to be laid out are those of the graphs, which recur."""
 
 Words = TypeVar("Words", Buffer, NDArray[np.int32])
-
-
-class Shape(NamedTuple):
-    """What fixes a batch's place in the buffer and its launches, and so what a graph is captured for."""
-
-    tokens: int
-    sequences: int
-    decodes: int
-    longest_query: int
 
 
 def shape_of(step: list[Work]) -> Shape:

@@ -13,7 +13,7 @@ from engine.errors import OutpostError
 from engine.memory.backends import FLASHINFER_GROUP, flashinfer_workspace
 from engine.memory.steps import staging_words
 from engine.ops.flashinfer.table import fullest, page_table
-from engine.ops.interface import Attention, Batch
+from engine.ops.interface import Attention, Batch, Shape
 from engine.ops.triton.attention import rotate_and_cache
 from engine.ops.triton.backend import require_working
 from engine.specs.model import ModelSpec
@@ -31,16 +31,17 @@ class Planner:
         self._pages = workspace.new_empty(staging_words(config), dtype=torch.int32)
         self._schedule = workspace.new_empty((1 << 16) + 64 * config.chunked_prefill_size)
         self._sent = torch.cuda.Event()
-        self._graphs: dict[tuple[int, int, int], Wrapper] = {}
+        self._graphs: dict[Shape, Wrapper] = {}
         self._eager = self.wrapper = self._new_wrapper()
         self.batch: Batch | None = None
 
     def plan(self, batch: Batch, captured: bool) -> None:
-        shape = len(batch.tokens), len(batch.sequences), batch.longest_query  # A prefill may be as large as a decode.
+        shape = batch.shape
         sequences, pages = batch.host[1:] if batch.host else (batch.sequences.cpu().numpy(), batch.pages.cpu().numpy())
         table = page_table(sequences, pages, self._window)
         if captured and shape not in self._graphs:
-            self._graphs[shape], table = self._new_wrapper(shape[1]), fullest(*shape[:2])
+            self._graphs[shape] = self._new_wrapper(shape.sequences)
+            table = fullest(shape.tokens, shape.sequences)
         self.batch, self.tokens = batch, int(table.query_starts[-1])
         self.wrapper = self._graphs[shape] if captured else self._eager
         query_starts, page_starts, indices, last_page_lengths = map(torch.from_numpy, table)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from engine.memory.packing import REFINED_IN_A_SET, slab_rows
-from engine.ops.interface import Attention, Batch, Experts, Linear, Matrix, Norm, Rotary
+from engine.ops.interface import Attention, Batch, Experts, Linear, Matrix, Norm, Rotary, referred_place
 from engine.ops.packed import Packed
 from engine.specs.layers import Activation
 
@@ -71,7 +71,7 @@ class DecoderReference:
         self, table: Matrix, batch: Batch, sampled: Tensor, history: Tensor, out: Tensor, gain: float = 1
     ) -> None:
         ids, slots = batch.tokens[:, 0], batch.tokens[:, 1]
-        ids = torch.where(ids < 0, sampled[(-1 - ids).clamp(min=0)].clamp(min=0), ids)
+        ids = torch.where(ids < 0, sampled[referred_place(ids).clamp(min=0)].clamp(min=0), ids)
         history[slots[slots >= 0]] = ids[slots >= 0]
         torch.mul(table.lookup(ids) if isinstance(table, Packed) else table[ids], gain, out=out)
 

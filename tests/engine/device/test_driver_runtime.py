@@ -1,6 +1,5 @@
 """Whole models in the driver runtime, on the emulator: its real bindings, kernels and graphs, and no tensor."""
 
-import copy
 import ctypes
 import gc
 
@@ -12,7 +11,7 @@ from engine.errors import OutpostError
 from engine.memory.footprint import footprint
 from tests import gemma4
 from tests.checkpoints import QWEN3_5, write_checkpoint
-from tests.engine.runtime.driving import Job, errors, prompts, run, running
+from tests.engine.runtime.driving import Job, assert_as_close_as_transformers, prompts, run, running
 from tests.quantized import write_awq, write_fp8, write_gptq
 from tests.vision import ask, picture
 
@@ -26,11 +25,6 @@ MODELS = {
     "gemma4_text": gemma4.DECODER,
     "gemma3_text": {"sliding_window": 19, "layer_types": ["sliding_attention", "full_attention"]},
 }
-
-
-def assert_as_close_as_transformers(exact, jobs):
-    ours, theirs = errors(exact, copy.deepcopy(exact).bfloat16(), jobs)
-    assert ours < 2 * theirs
 
 
 @pytest.mark.slow

@@ -9,8 +9,8 @@ import pytest
 from engine.memory.footprint import footprint
 from engine.runtime.graphs import Graphs
 from tests.drafters import write_pair
-from tests.engine.device.test_driver_runtime import SHAPE, assert_as_close_as_transformers
-from tests.engine.runtime.driving import Job, prompts, run, running
+from tests.engine.device.test_driver_runtime import SHAPE
+from tests.engine.runtime.driving import Job, assert_as_close_as_transformers, prompts, run, running
 
 ALGORITHMS = ["STANDALONE", "NEXTN", "EAGLE3"]
 SMALL = {"context_length": 64, "chunked_prefill_size": 16, "max_total_tokens": 80, "max_running_requests": 2}

@@ -13,8 +13,6 @@ from engine.memory.steps import graph_sizes
         ({"chunked_prefill_size": 1024}, 256),
         ({"chunked_prefill_size": 2048}, 512),
         ({"chunked_prefill_size": 16384}, 2048),
-        ({"chunked_prefill_size": 8192, "attention_backend": "flashinfer"}, 256),
-        ({"chunked_prefill_size": 8192, "backends": ("flashinfer", "cuda")}, 256),
     ],
     ids=str,
 )

@@ -1,7 +1,5 @@
 """FlashInfer compiles its kernels for each head size and for windows, so the GPU tests keep to heads of 64."""
 
-import copy
-
 import numpy as np
 import pytest
 
@@ -10,10 +8,14 @@ from engine.config import EngineConfig
 from engine.errors import OutpostError
 from engine.ops.flashinfer.table import fullest, page_table
 from tests.checkpoints import write_checkpoint
-from tests.engine.ops.test_gpu_triton import assert_as_close_as_transformers, replays  # noqa: F401
-from tests.engine.runtime.driving import Job, errors, prompts, run, running
+from tests.engine.ops.test_gpu_triton import assert_a_mixed_batch_is_right, replays  # noqa: F401
+from tests.engine.runtime.driving import Job, assert_as_close_as_transformers, prompts, run, running
 from tests.engine.runtime.test_gpu_engine import WIDE
 
+MODELS = {
+    "qwen2": {"num_attention_heads": 7, "num_key_value_heads": 1},
+    "gemma3_text": {"sliding_window": 37, "layer_types": ["sliding_attention", "full_attention"]},
+}
 PAGES = np.arange(100, 112, dtype=np.int32)
 # A decode, a chunk of a prompt that holds more pages than it has filled, and padding.
 SEQUENCES = np.array([[0, 1, 64, 0], [1, 20, 70, 4], [0, 0, 0, 0]], np.int32)
@@ -45,29 +47,36 @@ def flashinfer(gpu):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("family", "changes"),
-    [
-        ("qwen2", {"num_attention_heads": 7, "num_key_value_heads": 1}),
-        ("gemma3_text", {"sliding_window": 37, "layer_types": ["sliding_attention", "full_attention"]}),
-    ],
-)
-def test_under_graphs_and_without(flashinfer, family, changes, tmp_path, replays):  # noqa: F811
-    exact = write_checkpoint(tmp_path, family, **WIDE | changes)
+@pytest.mark.parametrize("family", MODELS)
+def test_under_graphs_and_without(flashinfer, family, tmp_path, replays):  # noqa: F811
+    exact = write_checkpoint(tmp_path, family, **WIDE | MODELS[family])
     settings = {"context_length": 512, "max_total_tokens": 1024, "chunked_prefill_size": 100, "max_running_requests": 8}
     with running(tmp_path, **flashinfer, **settings) as core:
         assert {op: name for op, name in core.backends.items() if name != "cuda"} == {"attention": "flashinfer"}
-        assert_as_close_as_transformers(core, exact)
+        assert_a_mixed_batch_is_right(core, exact)
     assert len(set(replays)) > 1
 
 
 @pytest.mark.gpu
 def test_a_short_prompt_whose_graph_is_as_large_as_a_decodes(flashinfer, tmp_path):
-    exact = write_checkpoint(tmp_path, "qwen2", **WIDE | {"num_attention_heads": 7, "num_key_value_heads": 1})
+    exact = write_checkpoint(tmp_path, "qwen2", **WIDE | MODELS["qwen2"])
     with running(tmp_path, **flashinfer, max_running_requests=8) as core:
         jobs = [run(core, Job(prompt, logprobs=5))[0] for prompt in prompts(3, 8)]
-    ours, theirs = errors(exact, copy.deepcopy(exact).bfloat16(), jobs)
-    assert ours < 2 * theirs
+    assert_as_close_as_transformers(exact, jobs)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", MODELS)
+def test_a_long_prefills_graph_serves_other_prompts_than_its_first(flashinfer, family, tmp_path, replays):  # noqa: F811
+    exact = write_checkpoint(tmp_path, family, **WIDE | MODELS[family])
+    with running(tmp_path, **flashinfer, context_length=512, chunked_prefill_size=2048) as core:
+        first, second, *halves = (Job(prompt, max_new_tokens=1, logprobs=5) for prompt in prompts(300, 320, 150, 140))
+        run(core, first)
+        assert not replays
+        run(core, second)
+        assert len(replays) == 1
+        run(core, *halves)
+    assert_as_close_as_transformers(exact, [first, second, *halves])
 
 
 @pytest.mark.gpu

@@ -1,7 +1,5 @@
 """The Triton back end on a GPU. Each new shape of head compiles its kernels, so there are few of those."""
 
-import copy
-
 import pytest
 import torch
 
@@ -10,7 +8,7 @@ from engine.device.context import use_device
 from tests.checkpoints import write_checkpoint
 from tests.engine.ops.triton_cases import TritonCases
 from tests.engine.ops.triton_hosts import comparison
-from tests.engine.runtime.driving import Job, errors, prompts, run, running
+from tests.engine.runtime.driving import Job, assert_as_close_as_transformers, prompts, run, running
 from tests.engine.runtime.test_gpu_engine import WIDE
 
 pytestmark = pytest.mark.gpu
@@ -34,11 +32,10 @@ def replays(monkeypatch):
     return graphs
 
 
-def assert_as_close_as_transformers(core, exact):
+def assert_a_mixed_batch_is_right(core, exact):
     first, *others = prompts(290, 1, 17, 70, 33, 5, 6)
     jobs = run(core, *(Job(prompt, max_new_tokens=30, logprobs=5) for prompt in [first, first, *others]))
-    ours, theirs = errors(exact, copy.deepcopy(exact).to(getattr(torch, core.config.dtype)), jobs)
-    assert ours < 1.5 * theirs
+    assert_as_close_as_transformers(exact, jobs, core.config.dtype, within=1.5)
 
 
 class TestOnGpu(TritonCases):
@@ -56,7 +53,7 @@ def test_the_flag_moves_attention_alone_and_keeps_the_graphs(gpu, tmp_path, repl
     settings = {"context_length": 512, "max_total_tokens": 1024, "chunked_prefill_size": 100, "max_running_requests": 8}
     with running(tmp_path, **gpu, **settings, attention_backend="triton") as core:
         assert {op: name for op, name in core.backends.items() if name != "cuda"} == {"attention": "triton"}
-        assert_as_close_as_transformers(core, exact)
+        assert_a_mixed_batch_is_right(core, exact)
     assert len(set(replays)) > 1
 
 
@@ -65,7 +62,7 @@ def test_with_no_pack_triton_and_the_reference_ops_serve_under_graphs(tmp_path, 
     settings = {"device": "cuda", "dtype": "float16", "backends": ("triton", "reference"), "context_length": 512}
     with running(tmp_path, **settings) as core:
         assert (core.backends["attention"], core.backends["linear"]) == ("triton", "reference")
-        assert_as_close_as_transformers(core, exact)
+        assert_a_mixed_batch_is_right(core, exact)
     assert len(set(replays)) > 1
 
     results = []

@@ -1,5 +1,6 @@
 """Drives the engine thread directly, below the tokenizer and the server."""
 
+import copy
 import random
 import threading
 from contextlib import contextmanager
@@ -86,3 +87,8 @@ def errors(exact, rounded, jobs):
         ours.append(torch.tensor([[value for _, value in entry.top] for entry in job.logprobs]) - expected)
         theirs.append(expected_logprobs(rounded, job).gather(1, tokens) - expected)
     return torch.cat(ours).abs().mean().item(), torch.cat(theirs).abs().mean().item()
+
+
+def assert_as_close_as_transformers(exact, jobs, dtype="bfloat16", within=2):
+    ours, theirs = errors(exact, copy.deepcopy(exact).to(getattr(torch, dtype)), jobs)
+    assert ours < within * theirs

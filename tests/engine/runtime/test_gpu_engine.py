@@ -1,7 +1,5 @@
 """Whole models on our kernels, under graphs and with overlapped steps."""
 
-import copy
-
 import pytest
 import torch
 import transformers
@@ -11,7 +9,7 @@ from engine.config import EngineConfig
 from engine.ops.interface import OPS
 from tests import gemma4
 from tests.checkpoints import QWEN3_5, write_checkpoint
-from tests.engine.runtime.driving import Job, errors, prompts, run, running
+from tests.engine.runtime.driving import Job, assert_as_close_as_transformers, errors, prompts, run, running
 
 pytestmark = pytest.mark.gpu
 
@@ -43,8 +41,7 @@ def test_batched_chunked_reused_and_preempted(gpu_runtime, family, tmp_path):
         assert set(core.backends.values()) == {"cuda"}
         jobs = run(core, *(Job(prompt, max_new_tokens=40, logprobs=5) for prompt in [lengths[0], *lengths]))
     assert any(job.request.preemptions for job in jobs) and any(job.request.cached_tokens for job in jobs)
-    ours, theirs = errors(exact, copy.deepcopy(exact).to(getattr(torch, dtype)), jobs)
-    assert ours < 1.5 * theirs
+    assert_as_close_as_transformers(exact, jobs, dtype, within=1.5)
 
 
 @pytest.mark.parametrize(
