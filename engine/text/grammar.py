@@ -8,7 +8,8 @@ from typing import Any, Literal
 
 from engine.errors import RequestError
 from engine.scheduling.stages import stage
-from engine.text.reasoning import Thought
+from engine.text.free_thought import FreeThought
+from engine.text.reasoning import Thought, ThoughtFormat
 from engine.text.schemas import reword
 from engine.text.tokenizer import Tokenizer
 from engine.text.trials import clear_to_compile
@@ -57,33 +58,35 @@ class Matcher:
 
     def __init__(self, matcher: Any, compiler: "Compiler", grammar: Grammar) -> None:
         self._matcher, self._compiler, self._field = matcher, compiler, grammar.field
-        self._tags = compiler.thought_tags(grammar.thought)
-        self._thought: Literal["no", "optional", "open"] = "no"
+        self._thought = compiler.free_thought(grammar.thought.form) if grammar.thought else None
+        """Until the answer begins."""
+        self._is_open = bool(grammar.thought and grammar.thought.is_open)
+        self._begun = b""
+        """So much of the closing tag has just been spelled."""
         self._gap: dict[int, int] = {}
         """The tokens that may still come between the thought and the answer, with the newlines that each leaves."""
-        if grammar.thought and self._tags:
-            self._thought = "open" if grammar.thought.is_open else "optional"
 
     def mask(self) -> bytes:
-        if self._thought == "open":
-            return self._compiler.unending
+        if self._thought and self._is_open:
+            return self._thought.masks[self._begun]
         mask: bytes = self._matcher.compute_bitmask()
         if self._matcher.is_error():  # It would allow just the end token, and pass off half a reply as whole.
             raise RequestError(f"{self._field} cannot be followed: {self._matcher.get_error()[:500]}", self._field)
-        if self._thought == "optional":
-            return _allowing(mask, self._tags[:1])
+        if self._thought:
+            return _allowing(mask, [self._thought.opening])
         return _allowing(mask, self._gap) if self._gap else mask
 
     def advance(self, token: int) -> None:
-        if self._thought == "open":
-            if token == self._tags[1]:
-                self._thought, self._gap = "no", self._compiler.gap(GAP_NEWLINES)
-        elif self._thought == "optional" and token == self._tags[0]:
-            self._thought = "open"
+        if self._thought and self._is_open:
+            self._begun = self._thought.begun_after(self._begun, token)
+            if token == self._thought.closing:
+                self._thought, self._gap = None, self._compiler.gap(GAP_NEWLINES)
+        elif self._thought and token == self._thought.opening:
+            self._is_open = True
         elif token in self._gap:
             self._gap = self._compiler.gap(self._gap[token])
         else:
-            self._thought, self._gap = "no", {}
+            self._thought, self._gap = None, {}
             self._matcher.consume_token(token)
 
     def fork(self) -> "Matcher":
@@ -111,15 +114,21 @@ class Compiler:
         self._tokenizer = tokenizer
         runs = {length: tokenizer.encode("\n" * length, False) for length in range(1, GAP_NEWLINES + 1)}
         self._newlines = {tokens[0]: length for length, tokens in runs.items() if len(tokens) == 1}
-        allowed = (1 << vocab_size) - 1 - sum(1 << token for token in end_tokens)
-        self.unending = allowed.to_bytes((vocab_size + 31) // 32 * 4, "little")
+        self._vocab_size, self._end_tokens = vocab_size, end_tokens
+        self._thoughts: dict[ThoughtFormat, FreeThought] = {}
 
-    def thought_tags(self, thought: Thought | None) -> list[int]:
-        """The tokens that open and close a thought, if the tokenizer has both."""
-        if thought is None:
-            return []
-        opening, closing = map(self._tokenizer.token_id, (thought.form.opening, thought.form.closing))
-        return [] if opening is None or closing is None else [opening, closing]
+    def free_thought(self, form: ThoughtFormat) -> FreeThought | None:
+        """If the tokenizer has a token for each tag."""
+        opening, closing = map(self._tokenizer.token_id, (form.opening, form.closing))
+        if opening is None or closing is None:
+            return None
+        if form not in self._thoughts:
+            tag = form.closing.encode()
+            self._thoughts[form] = FreeThought(opening, closing, tag, self._spell, self._vocab_size, self._end_tokens)
+        return self._thoughts[form]
+
+    def _spell(self, token: int) -> bytes:
+        return self._vocabulary.decode_bytes([token])
 
     def gap(self, newlines: int) -> dict[int, int]:
         """The tokens that are up to so many newlines, each with how many it leaves."""

@@ -109,10 +109,10 @@ def tagged(smollm, tmp_path_factory):
     return tokenizer, Compiler(tokenizer, 49200, [0, 2])
 
 
-def accepts(tagged, grammar, text):
+def accepts(tagged, grammar, *pieces):
     tokenizer, compiler = tagged
     [matcher] = compiler.compile(grammar, 1)
-    for token in [*tokenizer.encode(text), 2]:
+    for token in [*(token for piece in pieces for token in tokenizer.encode(piece)), 2]:
         if not matcher.mask()[token // 8] >> token % 8 & 1:
             return False
         matcher.advance(token)
@@ -136,6 +136,22 @@ def test_a_blank_line_may_follow_the_thought(tagged):
     grammar = Grammar("regex", "yes", "regex", Thought(THINK, False))
     texts = ["<think>Hmm</think>\n\nyes", "<think>Hmm</think>\n\n\nyes", "<think>Hmm</think>y\n\nes", "\n\nyes"]
     assert [text for text in texts if accepts(tagged, grammar, text)] == texts[:1]
+
+
+@pytest.mark.parametrize(
+    ("pieces", "accepted"),
+    [
+        (["</", "think", ">"], False),
+        (["a<", "<", "/", "th", "in", "k", ">{"], False),
+        (["</", "think", "er", ">"], True),
+        (["</", "think"], True),
+        (["<", "think", ">"], True),
+    ],
+    ids=str,
+)
+def test_a_thought_cannot_spell_its_closing_tag_and_so_slip_out_of_the_grammar(tagged, pieces, accepted):
+    grammar = Grammar("regex", "yes", "regex", Thought(THINK, True))
+    assert accepts(tagged, grammar, *pieces, "</think>yes") == accepted
 
 
 def test_forced_calls_use_the_models_own_tags(tagged):
