@@ -130,7 +130,7 @@ class Placer:
             tokens = encode(first, True) + [token for text in others for token in encode(text, False)]
             if where == "messages" and tokens[:1] != self._opening:
                 tokens = self._opening + tokens
-        elif items and self._count_placeholders(prompt) > len(items):
+        elif items and self._are_expanded(prompt, items, encode):
             tokens, expanded = prompt, True
         else:
             tokens = self._word_ids(prompt, items, encode, where) if items else prompt
@@ -145,8 +145,14 @@ class Placer:
         next_position = int(positions.max()) + 1
         return Prompt(tokens, spans, positions, position_offset=next_position - len(tokens), media=reports)
 
-    def _count_placeholders(self, ids: list[int]) -> int:
-        return sum(ids.count(token) for token in set(self.ids.values()))
+    def _are_expanded(self, ids: list[int], items: list[Item], encode: Encode) -> bool:
+        if sum(ids.count(token) for token in set(self.ids.values())) > len(items):
+            return True
+        if any(item.tokens > 1 for item in items) or not items[0].wording.format(""):
+            return False
+        # An item of one token has one placeholder either way, so only its wording tells.
+        wording = encode(items[0].wording.format(self._tokens[items[0].kind]), False)
+        return any(ids[start : start + len(wording)] == wording for start in range(len(ids)))
 
     def _word(self, text: str, items: list[Item], where: str) -> tuple[str, list[Item]]:
         """The text with each item's wording, and the items in the order of their placeholders."""

@@ -142,6 +142,17 @@ def test_token_ids_with_placeholders_single_or_expanded(model, engine):
         ask(engine, images=[WIDE, picture(700, 60), TALL], input_ids=expanded)
 
 
+def test_the_ids_of_a_picture_of_one_token_are_worded_once(tiny):
+    """transformers' model fails on such a picture, so only its processor is compared."""
+    model, speck = tiny("mistral3"), picture(8, 8)
+    text = f"{model.image}?"
+    expanded = model.inputs(text, [speck])["input_ids"][0].tolist()
+    assert expanded.count(model.tokenizer.convert_tokens_to_ids(model.token)) == 1
+    with model.start() as engine:
+        for ids in (model.tokenizer.encode(text), expanded):
+            assert ask(engine, images=[speck], input_ids=ids)["meta_info"]["prompt_tokens"] == len(expanded)
+
+
 @pytest.mark.parametrize(("family", "quantization"), cases(["none", "int8", "int4"], "int8"))
 def test_the_plan_knows_the_weights_to_the_byte(tiny, family, quantization, caplog):
     model = tiny(family)
