@@ -27,6 +27,7 @@ DEFAULT_LENGTH_SHARE = 1 / 4
 
 class TooManyTokens(Exception):
     def __init__(self, at_least: int) -> None:
+        super().__init__(at_least)
         self.at_least = at_least
 
 

@@ -13,128 +13,51 @@ from engine.device.interface import Buffer, host_type, type_of
 from engine.memory.packing import INT8, packed_buffers, packing, slab_rows
 from engine.memory.weights import held_entries, own_buffers
 from engine.models.checkpoint import Array, Checkpoint, ReadRows
-from engine.models.matrices import MatrixWriter, interleave
-from engine.models.quantized import Quantized, is_scattered, open_quantized, stored_format
-from engine.ops.interface import Experts, LayerNorm, Linear, Matrix, Norm
+from engine.models.matrices import MatrixWriter
+from engine.models.quantized import Quantized, is_scattered, stored_format
+from engine.models.reading import TensorReader
+from engine.ops.interface import Matrix
 from engine.ops.loading import LoadingOps
 from engine.ops.packed import Packed, packed_in
 from engine.specs.scheme import Format, Scheme
 from engine.specs.tensors import (
     Entry,
-    ExpertStacks,
-    LinearSpec,
     MatrixSpec,
-    NormSpec,
-    Projection,
-    ScalarSpec,
-    TableSpec,
-    TensorSpec,
 )
 
 log = logging.getLogger(__name__)
 
-RANDOM_TABLE_ROWS = 16
 
-
-class Loader:
+class Loader(TensorReader):
     """With no checkpoint, the weights are random."""
 
     def __init__(
         self, checkpoint: Checkpoint | None, config: EngineConfig, ops: LoadingOps, scheme: Scheme | None = None
     ) -> None:
-        self.checkpoint, self.config, self.scheme = checkpoint, config, scheme
-        self._device = current_device(config)
+        super().__init__(checkpoint, scheme)
+        self.config, self._device = config, current_device(config)
         self._writer = MatrixWriter(self._device, ops)
         self._buffers: dict[Entry, dict[str, Buffer]] = {}
-        self._loaded: dict[Entry, Any] = {}
-        """An entry may have two roles, as a tied embedding does."""
-        self._row_scales: dict[str, Array] = {}
 
     def fill(self, tensors: Any) -> Any:
-        """The same tree, with each entry loaded."""
         new = [entry for entry in held_entries(tensors) if entry not in self._buffers]
         if new:
             lists = [own_buffers(entry, self.config, self._formats(entry)) for entry in new]
             self._buffers.update(zip(new, self._device.allocate_each(lists), strict=True))
-        return self._fill(tensors)
-
-    def open(self, module: str, rows: int, columns: int) -> ReadRows:
-        """One module's weights as real numbers, however they are stored."""
-        assert self.checkpoint
-        if self.scheme and (form := stored_format(self.checkpoint, self.scheme, module)):
-            return open_quantized(self.checkpoint, form, module, rows, columns)
-        return self.checkpoint.take(f"{module}.weight", (rows, columns)).read
+        return super().fill(tensors)
 
     def whole(self, name: str, *shape: int) -> Array:
-        """In float32."""
-        if self.checkpoint is None:
-            return self._writer.normal(*shape)
-        stored = self.checkpoint.unused.get(name)
-        leading = (1,) * (len(stored.shape) - len(shape)) if stored else ()
-        return self.checkpoint.take(name, (*leading, *shape)).read().reshape(shape).astype(np.float32)
+        return super().whole(name, *shape) if self.checkpoint else self._writer.normal(*shape)
 
-    def _fill(self, tensors: Any) -> Any:
-        if isinstance(tensors, dict):
-            return {role: self._fill(branch) for role, branch in tensors.items()}
-        if isinstance(tensors, list):
-            return [self._fill(branch) for branch in tensors]
-        if tensors not in self._loaded:
-            self._loaded[tensors] = self._load(tensors)
-        return self._loaded[tensors]
+    def _hold(self, entry: Entry, role: str, values: Array) -> Buffer:
+        return self._set(self._buffers[entry][role], values)
 
-    def _load(self, entry: Entry) -> Any:
-        match entry:
-            case TensorSpec():
-                return self._set(self._buffers[entry]["values"], self.whole(entry.name, *entry.shape))
-            case ScalarSpec():
-                stored = self.checkpoint and entry.name
-                return float(self.whole(entry.name)) if stored else entry.otherwise
-            case TableSpec():
-                if self.checkpoint:
-                    return self.checkpoint.take(entry.name, entry.shape).look_up
-                rows = self._writer.normal(RANDOM_TABLE_ROWS, entry.shape[1])
-                return lambda ids: rows[ids % RANDOM_TABLE_ROWS]
-            case NormSpec():
-                return self._norm(entry)
-            case MatrixSpec():
-                return self._arranged(self._matrix(entry))
-            case LinearSpec():
-                return self._linear(entry)
-            case ExpertStacks():
-                experts, stacks = entry.experts, (self._fill(entry.gate_up), self._fill(entry.down))
-                return Experts(*stacks, experts.count, experts.fan, experts.renormalize)
+    def _hold_matrix(self, spec: MatrixSpec) -> Matrix:
+        return self._arranged(self._matrix(spec))
 
     def _set(self, buffer: Buffer, values: Array) -> Buffer:
         self._device.upload(values.astype(host_type(type_of(buffer))), buffer)
         return buffer
-
-    def _norm(self, spec: NormSpec) -> Norm | LayerNorm:
-        buffers, offset = self._buffers[spec], spec.offset if self.checkpoint else 1.0
-        values = (
-            (self.whole(f"{spec.module}.weight", spec.size) + offset) * spec.gain if spec.module else np.ones(spec.size)
-        )
-        weight = self._set(buffers["weight"], values.take(spec.order) if spec.order else values)
-        if spec.centred:
-            return LayerNorm(weight, self._set(buffers["bias"], self.whole(f"{spec.module}.bias", spec.size)), spec.eps)
-        return Norm(weight, spec.eps)
-
-    def _linear(self, spec: LinearSpec) -> Linear:
-        matrix, bias = spec.matrix, None
-        weight = self._fill(matrix)
-        if spec.bias:
-            biases = [self.whole(f"{part.module}.bias", part.rows) for part in matrix.parts]
-            if matrix.row_scale:
-                biases = [each * self._row_scale(matrix) for each in biases]
-            biases = [np.pad(each, (0, matrix.extra_rows)) for each in biases]
-            bias = self._set(
-                self._buffers[spec]["bias"], interleave(biases) if matrix.gated else np.concatenate(biases)
-            )
-        return Linear(weight, bias, matrix.gated, spec.activation, matrix.parts[0].module)
-
-    def _row_scale(self, spec: MatrixSpec) -> Array:
-        if spec.row_scale not in self._row_scales:
-            self._row_scales[spec.row_scale] = self.whole(spec.row_scale, spec.shape[0])
-        return self._row_scales[spec.row_scale]
 
     def _formats(self, entry: Entry) -> list[Format | None] | None:
         """How the files hold a matrix's parts, if they have more to say than the config."""
@@ -181,31 +104,6 @@ class Loader:
 
         return rearrange(matrix)
 
-    def _source(self, spec: MatrixSpec, part: Projection) -> ReadRows:
-        """One part, as it is to be held."""
-        if spec.transposed:
-            stored = _rows_of(self.whole(f"{part.module}_weight", spec.columns, part.rows).T)
-        elif spec.stored_columns:
-            stored = _rows_of(
-                self.whole(f"{part.module}.weight", part.rows, *spec.stored_columns).reshape(part.rows, -1)
-            )
-        else:
-            stored = self.open(part.module, part.rows, spec.columns)
-        if not spec.reworked:
-            return stored
-
-        def read(start: int, stop: int) -> Array:
-            slab = stored(start, stop) if start < part.rows else np.zeros((0, spec.columns), np.float32)
-            if spec.column_order:
-                slab = slab.take(spec.column_order, 1)
-            if spec.row_scale:
-                slab = slab.astype(np.float32) * self._row_scale(spec)[start:stop, None]
-            padded = np.zeros((min(stop, part.rows + spec.extra_rows) - start, spec.shape[1]), slab.dtype)
-            padded[: len(slab), : spec.columns] = slab
-            return padded
-
-        return read
-
     def _with_stored_codes(self, spec: MatrixSpec, sources: Sequence[Quantized], out: Packed) -> Packed | None:
         """None unless one order of the columns puts every part's into their groups."""
         order = sources[0].groups.argsort(kind="stable")
@@ -223,10 +121,6 @@ class Loader:
         log.warning("Held in 8 bits, beyond the plan, as their groups do not line up: %s", modules)
         buffers = self._device.allocate(packed_buffers(*spec.shape, *INT8, self.config.dtype))
         return packed_in(buffers, INT8.bits, spec.shape[0])
-
-
-def _rows_of(matrix: Array) -> ReadRows:
-    return lambda start, stop: matrix[start:stop]
 
 
 def _column_sizes(readers: Sequence[ReadRows], columns: int) -> Array:

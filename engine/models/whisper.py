@@ -15,6 +15,7 @@ from engine.memory.speech import pages_for
 from engine.models.blocks import Runs, Stream, Workspace
 from engine.models.checkpoint import Array
 from engine.models.loader import Loader
+from engine.models.reading import TensorReader
 from engine.models.room import Room
 from engine.models.storage import tensors_in
 from engine.models.tower_weights import Block
@@ -59,9 +60,13 @@ class WhisperWeights:
         )
 
 
-class WithKeyBiases(Loader):
+class WithKeyBiases(TensorReader):
     def whole(self, name: str, *shape: int) -> Array:
         return np.zeros(shape, np.float32) if name.endswith(KEY_BIAS) else super().whole(name, *shape)
+
+
+class _SpeechLoader(WithKeyBiases, Loader):
+    pass
 
 
 class Whisper:
@@ -71,7 +76,7 @@ class Whisper:
         assert spec.speech
         if isinstance(ops.attention, Planned):
             raise OutpostError("Whisper does not run on FlashInfer.", "Pass --attention-backend cuda.")
-        weights = WhisperWeights.of(**fill_model(spec, config, ops, WithKeyBiases)["speech"])
+        weights = WhisperWeights.of(**fill_model(spec, config, ops, _SpeechLoader)["speech"])
         self.weights_bytes = sum(tensor.nbytes for tensor in tensors_in(weights))
         workspace = Workspace(spec, config)
         tables = workspace.room("tables")

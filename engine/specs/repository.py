@@ -18,8 +18,8 @@ READ_BYTES = 1 << 20
 
 
 class Folder:
-    def __init__(self, folder: Path) -> None:
-        self.name, self.folder = str(folder), folder
+    def __init__(self, folder: Path, name: str | None = None) -> None:
+        self.name, self.folder = name or str(folder), folder
 
     def names(self) -> list[str]:
         """Its files, whether or not they are on this machine yet."""
@@ -35,12 +35,12 @@ class Repository(Folder):
     def __init__(self, name: str, revision: str | None, download_dir: str | None) -> None:
         from huggingface_hub import constants
 
-        self.name, self._revision = name, revision or "main"
+        self._revision = revision or "main"
         self._cache = expanded(download_dir or constants.HF_HUB_CACHE).absolute()
         self.root = self._cache / f"models--{name.replace('/', '--')}"
         self._reference = self.root / "refs" / self._revision
         commit = self._reference.read_text().strip() if self._reference.is_file() else self._revision
-        self.folder = self.root / "snapshots" / commit
+        super().__init__(self.root / "snapshots" / commit, name)
         self._listed: list[str] | None = None
         with suppress(OSError, ValueError):
             self._listed = json.loads(self._listing.read_text())
