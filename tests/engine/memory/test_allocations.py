@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -20,16 +21,24 @@ from engine.runtime.encoder import Encoder
 from engine.runtime.native import load_model, native_tower
 from engine.runtime.protocols import Model
 from engine.runtime.runner import Runner
+from engine.runtime.vectors import load_embedder
 from engine.scheduling.scheduler import Work
 from engine.specs.drafter import read_drafter
 from engine.specs.families import FAMILIES
+from engine.specs.hub import ModelSource
 from engine.specs.model import read_spec
 from engine.specs.vision import Form
 from tests import gemma4, towers, vision
 from tests.checkpoints import QWEN3_5, write_checkpoint
+from tests.clip import write_clip
+from tests.conftest import model_folder
 from tests.drafters import write_pair
+from tests.engine.models.test_gguf import as_type
+from tests.engine.models.test_quantized import EXACT, ROUNDED, written
 from tests.engine.runtime.driving import Job, prompts
-from tests.quantized import write_awq, write_fp8, write_gptq
+from tests.engine.runtime.test_adapters import write_all
+from tests.engine.server.test_sentences import SMALL, qwen3, write_model
+from tests.gguf_files import write_gguf, write_original
 
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 SHAPES = {
@@ -45,7 +54,10 @@ PACKINGS = [
     {},
     {"dtype": "bfloat16", "quantization": "int8", "kv_cache_dtype": "int8"},
     {"dtype": "bfloat16", "quantization": "int4"},
+    {"dtype": "bfloat16", "quantization": "int4", "output_head": "split"},
 ]
+QUANTISED = {name: write for name, (write, _) in EXACT.items()} | ROUNDED
+SIZES = {"context_length": 256, "max_total_tokens": 1024, "chunked_prefill_size": 128}
 ALIGNING = 8 << 10
 """Each buffer begins on a multiple of 256 bytes, which the plan leaves to its overhead."""
 
@@ -78,7 +90,7 @@ class Ledger(TorchDispatchMode):
 
 
 def assert_planned(folder, settings):
-    config = EngineConfig(str(folder), context_length=256, max_total_tokens=1024, chunked_prefill_size=128, **settings)
+    config = EngineConfig(str(folder), **SIZES, **settings)
     spec, ledger = read_spec(folder), Ledger()
     plan, selection = footprint(spec, config), select_ops(config, spec)
 
@@ -117,25 +129,30 @@ def test_every_decoder_in_every_packing(tmp_path, family):
         assert_planned(tmp_path, settings)
 
 
-@pytest.mark.parametrize("write", [write_awq, write_gptq, partial(write_gptq, desc_act=True), write_fp8])
+@pytest.mark.parametrize("write", QUANTISED.values(), ids=QUANTISED)
 def test_quantised_checkpoints(tmp_path, write):
-    write(tmp_path, write_checkpoint(tmp_path, "qwen2", hidden_size=128))
+    written(tmp_path, write)
     assert_planned(tmp_path, {"dtype": "bfloat16"})
 
 
+@pytest.mark.parametrize("kind", ["F16", "Q4_0", "Q4_1", "Q8_0"])
+def test_gguf_files(tmp_path, kind):
+    write_original(tmp_path / "original", "llama", hidden_size=128)
+    path = write_gguf(tmp_path / "original", tmp_path / "model.gguf", as_type(kind))
+    folder = ModelSource(str(path), None, str(tmp_path / "hub"), tmp_path / "assembled").fetch()
+    assert_planned(folder, {"dtype": "bfloat16"})
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("family", [*vision.FAMILIES, *towers.KIN, "gemma4"])
+@pytest.mark.parametrize("family", [*vision.FAMILIES, *vision.QWEN3_KIN, *towers.KIN, "gemma4"])
 def test_every_tower_in_every_packing(tiny, family):
     for settings in PACKINGS:
         assert_planned(tiny(family).folder, settings)
 
 
-@pytest.mark.parametrize("algorithm", ["STANDALONE", "NEXTN", "EAGLE3"])
-@pytest.mark.parametrize("packing", PACKINGS[::2])
-def test_every_drafter(tmp_path, algorithm, packing):
-    sizes = {"context_length": 256, "max_total_tokens": 1024, "chunked_prefill_size": 128}
-    config = EngineConfig(str(tmp_path), **sizes, **packing, **write_pair(tmp_path, algorithm)[1])
-    spec, ledger = read_spec(tmp_path), Ledger()
+def assert_whole_runner_planned(folder, settings):
+    config = EngineConfig(str(folder), **SIZES, **settings)
+    spec, ledger = read_spec(folder), Ledger()
     plan, selection = footprint(spec, config), select_ops(config, spec)
 
     def start():
@@ -152,3 +169,38 @@ def test_every_drafter(tmp_path, algorithm, packing):
     request.followed = 127
     _, held, passing = ledger.measure(lambda: runner.sample(runner.forward([Work(request, 127, 128, 1)]), {}))
     assert held == 0 and passing <= plan.passing
+
+
+@pytest.mark.parametrize("algorithm", ["STANDALONE", "NEXTN", "EAGLE3"])
+@pytest.mark.parametrize("packing", PACKINGS[::2])
+def test_every_drafter(tmp_path, algorithm, packing):
+    assert_whole_runner_planned(tmp_path, packing | write_pair(tmp_path, algorithm)[1])
+
+
+@pytest.mark.parametrize("packing", PACKINGS[::2])
+def test_unmerged_adapters(tmp_path, packing):
+    write_all(tmp_path)
+    paths = tuple(f"{name}={tmp_path / name}" for name in ("all", "some"))
+    assert_whole_runner_planned(tmp_path / "base", packing | {"lora_paths": paths})
+
+
+def assert_vectors_planned(folder, settings):
+    config = EngineConfig(str(folder), context_length=64, chunked_prefill_size=64, **settings)
+    spec, ledger = read_spec(folder), Ledger()
+    plan = footprint(spec, config)
+    embedder, held, _ = ledger.measure(partial(load_embedder, spec, config, select_ops(config, spec).ops))
+    assert 0 <= held - plan.weights - plan.buffers - plan.tower_buffers < ALIGNING
+    _, held, passing = ledger.measure(partial(embedder.text_vectors, prompts(64, 30)))
+    assert held == 0 and 0 < passing <= plan.passing + plan.tower_passing
+
+
+@pytest.mark.parametrize("packing", PACKINGS[:3])
+def test_clip(tmp_path, packing):
+    assert_vectors_planned(write_clip(tmp_path)[0], packing)
+
+
+@pytest.mark.parametrize("packing", PACKINGS[:3])
+@pytest.mark.parametrize(("config", "mode"), [(transformers.BertConfig(**SMALL), "mean"), (qwen3(), "lasttoken")])
+def test_models_of_sentences(tmp_path, config, mode, packing):
+    minilm = model_folder("sentence-transformers/all-MiniLM-L6-v2")
+    assert_vectors_planned(write_model(tmp_path, minilm, config, mode), packing)
