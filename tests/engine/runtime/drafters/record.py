@@ -2,7 +2,7 @@
 
 That package pins transformers, so it is no test dependency. In a virtual environment with speculators 0.9.0:
 
-    python -m tests.engine.drafters.record
+    python -m tests.engine.runtime.drafters.record
 """
 
 import tempfile

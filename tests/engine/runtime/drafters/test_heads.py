@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.drafters import drafting
-from tests.engine.drafters.record import DRAFTS, EAGLE, MTP, PROMPT, RECORDED, write_eagle_case, write_mtp_case
+from tests.engine.runtime.drafters.record import DRAFTS, EAGLE, MTP, PROMPT, RECORDED, write_eagle_case, write_mtp_case
 from tests.engine.runtime.driving import Job, prompts, run, running
 
 
