@@ -101,7 +101,8 @@ def _larger_board(plan: Plan) -> list[str]:
     boards.sort(key=lambda pair: (pair[0] is not own, pair[0].boards[pair[1]].memory))
     for recipe, name in boards:
         target = replace(plan.target, recipe=recipe, board_name=name, on_board=False)
-        for quantization in ("none",) if plan.spec.hosted else dict.fromkeys((plan.config.quantization, "int4")):
+        packings = ("none",) if plan.spec.hosted else dict.fromkeys((plan.config.quantization, "int4"))
+        for quantization in packings:
             if replan(plan, target, quantization=quantization, memory=None, mem_fraction_static=None).fits:
                 remedy = "Lift the limit" if name == plan.target.board_name else "Use a larger board"
                 return [f"{remedy}: it fits {name} with --quantization {quantization}{limits}."]

@@ -190,7 +190,9 @@ def _start_from_a_recipe() -> str:
 
 def _misspelt_board(own: object, inherited: dict[str, Any]) -> str | None:
     """Such a board is a new one, which lacks what every board needs."""
-    for name in own if isinstance(own, dict) else ():
+    if not isinstance(own, dict):
+        return None
+    for name in own:
         if name not in inherited and (close := difflib.get_close_matches(str(name).lower(), inherited, n=1)):
             return f"Add it. Or, for the board {name!r}, did you mean {close[0]!r}?"
     return None

@@ -268,7 +268,8 @@ class Settings(Strict):
         for name, value in self.given().items():
             if Settings.model_fields[name].repr:
                 prefix = "no_" if value is False else ""
-                for item in value if isinstance(value, list | tuple) else [value]:
+                items = value if isinstance(value, list | tuple) else [value]
+                for item in items:
                     flags += [flag(prefix + name)] if isinstance(item, bool) else [flag(name), str(item)]
         return flags
 

@@ -83,10 +83,11 @@ def select_ops(config: EngineConfig, spec: ModelSpec | None = None) -> Selection
         if binding and "attention" not in chosen:
             raise _refusal(forced, obstacles[forced])
     if missing := [op for op in OPS if op not in chosen]:
-        causes = "".join(f"\n{name}: {error}" for name, error in obstacles.items())
+        causes = "".join(f"\n{name}: {error.cause}" for name, error in obstacles.items())
+        fixes = " ".join(error.fix for error in obstacles.values() if error.fix) or "Mend the cause above."
         raise OutpostError(
             f"No back end can run {', '.join(missing)}.{causes}",
-            "Mend the cause above, or add the slower `reference` to the recipe's back ends.",
+            f"{fixes} Or add the slower `reference` to the recipe's back ends.",
         )
     return Selection(cast(Ops, ops), {op: chosen[op] for op in OPS}, obstacles)
 

@@ -46,7 +46,8 @@ class Graphs:
 
     def pad(self, shape: Shape) -> Shape:
         """The smallest captured shape with room for this one, or else this one."""
-        for captured in self._decode if shape.decodes == shape.tokens else self._prefill:
+        candidates = self._decode if shape.decodes == shape.tokens else self._prefill
+        for captured in candidates:
             if captured.tokens >= shape.tokens and captured.sequences >= shape.sequences:
                 return captured
         return shape

@@ -20,6 +20,7 @@ from engine.selfcheck import decoder_cases, family_cases, loading_cases, logits_
 from engine.selfcheck.expected import key_of, mismatch, read_expected
 from engine.selfcheck.model import HEAD_DIM, ask_small_model
 from engine.selfcheck.trial import Result, Trial
+from engine.specs.files import CONFIG
 from engine.specs.model import read_spec
 
 CASES = (*loading_cases.CASES, *decoder_cases.CASES, *family_cases.CASES, *logits_cases.CASES, *tower_cases.CASES)
@@ -63,7 +64,7 @@ def check_ops(config: EngineConfig) -> list[str]:
     if "cuda" not in config.backends or config.attention_backend == "triton":  # Triton stops short of the widest.
         head_dims = tuple(size for size in head_dims if size < HEAD_DIMS[-1])
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(SCRATCH_MODEL | {"head_dim": head_dims[-1]}))
+        Path(folder, CONFIG).write_text(json.dumps(SCRATCH_MODEL | {"head_dim": head_dims[-1]}))
         spec = read_spec(folder)
     config = replace(config, context_length=512, max_total_tokens=512, chunked_prefill_size=256)
     config = replace(config, quantization="int4")

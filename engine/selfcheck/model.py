@@ -15,6 +15,7 @@ from safetensors.numpy import save_file
 from engine.api import Engine
 from engine.config import EngineConfig
 from engine.selfcheck.trial import Array, normal
+from engine.specs import files
 
 VOCABULARY, WIDTH, HEAD_DIM, DEPTH = 256, 128, 64, 2
 TOWER_WIDTH, PATCH, MERGED_PATCHES = 64, 14, 4
@@ -71,8 +72,8 @@ def ask_small_model(config: EngineConfig) -> Answer:
     pixels = np.random.RandomState(0).randint(256, size=(*PICTURE_SIZE[::-1], 3)).astype(np.uint8)
     Image.fromarray(pixels).save(picture := io.BytesIO(), "JPEG", quality=100, subsampling=0)
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(CONFIG))
-        save_file(_weights(), Path(folder, "model.safetensors"))
+        Path(folder, files.CONFIG).write_text(json.dumps(CONFIG))
+        save_file(_weights(), Path(folder, files.WEIGHTS))
         config = replace(config, model_path=folder, load_format="auto", skip_tokenizer_init=True, quantization="none")
         with Engine(replace(config, max_running_requests=1, **SIZES)) as engine:
             prompt = [3, PICTURE_TOKEN, *QUESTION]

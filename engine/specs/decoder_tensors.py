@@ -105,7 +105,8 @@ def _attention(spec: ModelSpec, attention: AttentionSpec, name: str, norm: NormS
         "output": LinearSpec(output, attention.output_bias),
     }
     if attention.qk_norm:
-        for role in ("q_norm", "k_norm") if owns else ("q_norm",):
+        normed = ("q_norm", "k_norm") if owns else ("q_norm",)
+        for role in normed:
             tensors[role] = replace(
                 norm_spec(spec, f"{name}.{role}", attention.head_dim), order=attention.rope.channels
             )

@@ -14,6 +14,8 @@ from engine.errors import OutpostError
 log = logging.getLogger(__name__)
 
 CONFIG = "config.json"
+TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
+GENERATION_CONFIG, PREPROCESSOR_CONFIG = "generation_config.json", "preprocessor_config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 PICKLE, PICKLE_INDEX = "pytorch_model.bin", "pytorch_model.bin.index.json"
@@ -40,8 +42,8 @@ AGAIN = "Download or save the model again."
 
 _HEADER_LENGTH_BYTES = 8
 _SAVED_TOGETHER = (
-    {"tokenizer.json", "tokenizer.model", "tiktoken.model", "vocab.json", "merges.txt"},
-    {"tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"},
+    {TOKENIZER, "tokenizer.model", "tiktoken.model", "vocab.json", "merges.txt"},
+    {TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json"},
 )
 
 
@@ -62,14 +64,14 @@ class CheckpointFiles:
     def __init__(self, folder: str | Path) -> None:
         self.folder = Path(folder)
         self.config_path = self.folder / CONFIG
-        self.generation_path = self.folder / "generation_config.json"
-        self.tokenizer_path = self.folder / "tokenizer.json"
+        self.generation_path = self.folder / GENERATION_CONFIG
+        self.tokenizer_path = self.folder / TOKENIZER
         self.sentencepiece_path = self.folder / "tokenizer.model"
         self.tiktoken_path = self.folder / "tiktoken.model"
         self.template_path = self.folder / "chat_template.jinja"
         self.tools_template_path = self.folder / "additional_chat_templates" / "tool_use.jinja"
         self.card_path = self.folder / "README.md"
-        self._tokenizer_config_path = self.folder / "tokenizer_config.json"
+        self._tokenizer_config_path = self.folder / TOKENIZER_CONFIG
 
     def config(self) -> dict[str, Any]:
         config = read_json(self.config_path)
@@ -114,7 +116,7 @@ class CheckpointFiles:
         """The settings of one processor, from either place where they are kept."""
         settings = _read_optional(self.folder / "processor_config.json").get(f"{kind}_processor")
         if not settings:
-            own_file = "preprocessor_config.json" if kind == "image" else "video_preprocessor_config.json"
+            own_file = PREPROCESSOR_CONFIG if kind == "image" else "video_preprocessor_config.json"
             settings = _read_optional(self.folder / own_file)
         return {key: value for key, value in settings.items() if value is not None}
 
@@ -238,7 +240,7 @@ def with_adapter(base: Path, adapter: dict[str, Path]) -> dict[str, Path]:
     inherited = {path.name: path for path in base.iterdir()}
     replaced = {name for group in _SAVED_TOGETHER if group & adapter.keys() for name in group}
     if adapter.keys() & {"chat_template.json", "chat_template.jinja"} or (
-        "tokenizer_config.json" in adapter and read_json(adapter["tokenizer_config.json"]).get("chat_template")
+        TOKENIZER_CONFIG in adapter and read_json(adapter[TOKENIZER_CONFIG]).get("chat_template")
     ):
         replaced |= {"chat_template.jinja", "additional_chat_templates"}
     own = {name: path for name, path in adapter.items() if name != CONFIG}  # The base's describes the base's weights.

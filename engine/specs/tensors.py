@@ -124,7 +124,8 @@ Tensors = dict[str, Any]
 
 def entries(tree: Any) -> Iterator[Entry]:
     if isinstance(tree, dict | list):
-        for branch in tree.values() if isinstance(tree, dict) else tree:
+        branches = tree.values() if isinstance(tree, dict) else tree
+        for branch in branches:
             yield from entries(branch)
     else:
         yield tree

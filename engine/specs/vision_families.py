@@ -79,7 +79,8 @@ def read_vision(config: Config) -> VisionSpec | None:
     if family is None:
         return None
     tower = family.tower(config)
-    for each in (tower, tower.text.blocks) if tower.text else (tower,):
+    stacks = (tower, tower.text.blocks) if tower.text else (tower,)
+    for each in stacks:
         require({"hidden_act": each.activation}, "hidden_act", *(("silu",) if each.gated else ACTIVATIONS))
     return tower
 

@@ -182,10 +182,11 @@ def test_a_back_end_that_cannot_load_is_announced_with_its_cause(checkpoint, cap
         assert set(core.backends.values()) == {"reference"}
     assert "No GPU is in use" in caplog.text
     with (
-        pytest.raises(OutpostError, match=r"(?s)No back end can run.*No GPU is in use"),
+        pytest.raises(OutpostError, match=r"(?s)No back end can run.*No GPU is in use") as raised,
         running(checkpoint[0], backends=("cuda",)),
     ):
         pytest.fail("it started")
+    assert "toolkit env" in raised.value.fix and "toolkit env" not in raised.value.cause
 
 
 def test_selfcheck_passes_and_notices_a_cache_that_forgets(monkeypatch):

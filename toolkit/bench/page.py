@@ -61,7 +61,7 @@ def summary(survey: Survey, settings: Settings) -> dict[str, Any]:
         "measured": {key: value for key, value in survey.measured.items() if value is not None},
         "projected": {key: value for key, value in survey.projected.items() if value is not None},
         "notes": list(_notes(survey)),
-        "failures": {step: redact(cause, settings) for step, cause in survey.failures.items()},
+        "failures": {step: redact(str(error), settings) for step, error in survey.failures.items()},
         "warnings": [redact(message, settings) for message in warnings],
     }
 

@@ -13,6 +13,7 @@ from typing import Any
 
 from engine.config import EngineConfig
 from engine.errors import OutpostError
+from engine.specs.files import CONFIG
 from engine.specs.model import read_spec
 from toolkit.bench.peak import Peak, planned_peak
 from toolkit.bench.sensors import sampling
@@ -52,12 +53,12 @@ class Survey:
     plan: Plan | None = None
     measured: dict[str, float | None] = field(default_factory=dict)
     projected: dict[str, float | None] = field(default_factory=dict)
-    failures: dict[str, str] = field(default_factory=dict)
-    """By step: the cause and its fix."""
+    failures: dict[str, OutpostError] = field(default_factory=dict)
+    """By step."""
 
     def fail(self, step: str, error: OutpostError) -> None:
         log.error("Failed: %s. %s", step, error)
-        self.failures[step] = str(error)
+        self.failures[step] = error
 
 
 def run_survey(settings: Settings, source: Source, runs: int) -> Survey:
@@ -111,7 +112,7 @@ def _shape(target: Target, scratch: Path) -> tuple[str | None, Path]:
     """The model's name if it is a listed one, and a folder with its config."""
     source = model_source(target)
     if entry := read_catalogue().get(source.name):
-        (scratch / "config.json").write_text(json.dumps(entry["config"]))
+        (scratch / CONFIG).write_text(json.dumps(entry["config"]))
         return source.name, scratch
     if folder := source.cached():
         return None, folder

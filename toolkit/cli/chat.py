@@ -36,7 +36,8 @@ def chat(
     interactive = message is None and sys.stdin.isatty()
     if interactive:
         _note(f"{body['model']} at {client.url}\n{HELP}")
-    for line in _lines(interactive) if message is None else [message]:
+    lines = _lines(interactive) if message is None else [message]
+    for line in lines:
         command, _, argument = line.partition(" ") if message is None else ("", "", "")
         try:
             if command in ("/exit", "/quit"):

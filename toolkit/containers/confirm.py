@@ -35,4 +35,4 @@ if __name__ == "__main__":
     try:
         confirm()
     except OutpostError as error:
-        sys.exit(error.cause)
+        sys.exit(str(error))

@@ -10,7 +10,15 @@ from typing import Any
 
 from engine.errors import OutpostError
 from engine.specs.assembly import Assembly
-from engine.specs.files import CONFIG, GGUF_LISTING, CheckpointFiles
+from engine.specs.files import (
+    CONFIG,
+    GENERATION_CONFIG,
+    GGUF_LISTING,
+    PREPROCESSOR_CONFIG,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    CheckpointFiles,
+)
 from engine.specs.repository import Folder, Repository
 
 log = logging.getLogger(__name__)
@@ -122,13 +130,13 @@ def _describe(paths: list[Path]) -> dict[str, Any]:
         listing = list_decoder(header, config)
         if quantization := quantization_config(listing):
             config["quantization_config"] = quantization
-        described["tokenizer.json"] = vocabulary.build_tokenizer(settings).to_str()
-        described["tokenizer_config.json"] = vocabulary.tokenizer_config(settings)
-        described["generation_config.json"] = vocabulary.generation_config(settings)
+        described[TOKENIZER] = vocabulary.build_tokenizer(settings).to_str()
+        described[TOKENIZER_CONFIG] = vocabulary.tokenizer_config(settings)
+        described[GENERATION_CONFIG] = vocabulary.generation_config(settings)
         if seeing and tower.is_supported(seeing):
             log.info("Pictures go through %s.", projector[0].name)
             config = tower.add_tower(seeing, config, settings["tokenizer.ggml.tokens"], listing)
-            described["preprocessor_config.json"] = tower.processor_config(seeing)
+            described[PREPROCESSOR_CONFIG] = tower.processor_config(seeing)
         elif seeing:
             log.warning("The model takes text alone, as the tower in %s is not supported.", projector[0].name)
     except OutpostError as error:
