@@ -24,7 +24,7 @@ MAX_REDIRECTS = 5
 _LONGEST_PATH = 4096
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
 _RESPELLED = {"-": "+", "_": "/", " ": "", "\t": "", "\r": "", "\n": ""}
-"""URL-safe letters and white space, in base64. Replacing each is several times as fast as `str.translate`."""
+"""URL-safe letters and white space, in base64."""
 _PIECE_BYTES = 1 << 18
 _CONTENT = Use("holding it", "Send a smaller file.")
 FORMS = "Send a data URL, base64, an http(s) URL or an absolute path."
@@ -190,7 +190,8 @@ def decode_base64(text: str, limit: int, start: int = 0) -> bytes:
                 end = escape
             rest += unquote(text[start:end])
             for letter, standard in _RESPELLED.items():
-                rest = rest.replace(letter, standard)
+                if letter in rest:  # Looking takes a small part of the time that `replace` or `translate` would.
+                    rest = rest.replace(letter, standard)
             whole = len(rest.rstrip("=")) // 4 * 4
             content.write(base64.b64decode(rest[:whole], validate=True))
             check_size(content.tell(), limit)
